@@ -1,0 +1,115 @@
+"""Options and steps that several commands share."""
+
+import contextlib
+import enum
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from outpace import units
+from outpace.errors import OutpaceError
+
+if TYPE_CHECKING:
+    from outpace.journal.store import Run
+    from outpace.stages.session import Session
+
+Parsed = TypeVar("Parsed")
+
+
+class Level(enum.StrEnum):
+    bitwise = "bitwise"
+    rounding = "rounding"
+    precision = "precision"
+
+
+class IsolationName(enum.StrEnum):
+    auto = "auto"
+    bubblewrap = "bubblewrap"
+    landlock = "landlock"
+    copy = "copy"
+
+
+Words = Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The command that runs the job.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+Time = Annotated[str, typer.Option("--time", metavar="DURATION", help="The most time to spend, as in 30m.")]
+Trials = Annotated[int | None, typer.Option(min=0, help="The most candidates to try.  [default: 16]")]
+Allow = Annotated[Level | None, typer.Option(help="How far the numbers may differ.  [default: rounding]")]
+MemoryCap = Annotated[str | None, typer.Option(metavar="SIZE", help="The most memory for one rank, as in 60GiB.")]
+Waive = Annotated[list[str] | None, typer.Option(metavar="CHECK", help="Go on although this check cannot run.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with the latest run.")]
+RunLength = Annotated[
+    int | None,
+    typer.Option(min=1, help="The real run's updates, to stop a search that cannot pay for itself."),
+]
+Isolation = Annotated[
+    IsolationName,
+    typer.Option(envvar="OUTPACE_ISOLATION", help="How trials are kept from your files. `copy` guarantees nothing."),
+]
+DEFAULT_TIME = "1h"
+
+
+def project() -> Path:
+    return Path.cwd().resolve()
+
+
+def _parsed(flag: str, parse: Callable[[str], Parsed], text: str) -> Parsed:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise OutpaceError(f"{flag} {error}.", "Correct it and try again.") from None
+
+
+def given_options(
+    allow: Level | None = None,
+    memory_cap: str | None = None,
+    waive: list[str] | None = None,
+    **more: int | None,
+) -> dict[str, Any]:
+    from outpace.verify.checks import NAMES
+
+    for name in waive or []:
+        if name not in NAMES:
+            raise OutpaceError(f"--waive takes the name of a check, not {name!r}.", f"They are: {', '.join(NAMES)}.")
+    cap = _parsed("--memory-cap", units.parse_bytes, memory_cap) if memory_cap else None
+    options = {"allow": allow and allow.value, "memory_cap_bytes": cap, "waived": waive or None, **more}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@contextlib.contextmanager
+def session(time: str, isolation: IsolationName) -> Iterator["Session"]:
+    from outpace.report.progress import Display
+    from outpace.stages.session import open_session
+
+    seconds = _parsed("--time", units.parse_seconds, time)
+    with Display(seconds).shown() as display:
+
+        def consents(warning: str) -> bool:
+            if not (sys.stdin.isatty() and sys.stderr.isatty()):
+                return False
+            with display.hidden():
+                print(f"{warning}\nRun anyway? [y/N] ", end="", file=sys.stderr, flush=True)
+                return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+        with open_session(project(), display, seconds, isolation.value, consents) as opened:
+            yield opened
+
+
+def print_json(**fields: Any) -> None:
+    print(json.dumps({"format": 1, **fields}))
+
+
+def show_report(run: "Run", as_json: bool) -> int:
+    """Returns the exit code that the verdict calls for."""
+    from outpace.report.terminal import print_report
+    from outpace.stages.report import report
+
+    view = report(project(), run)
+    if as_json:
+        print_json(**view.as_json())
+    else:
+        print_report(view)
+    return 1 if view.tone == "bad" else 3 if view.outcome.result == "unproven" else 0

@@ -1,0 +1,32 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from outpace.cli import common
+
+
+def init(
+    words: common.Words = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing outpace.yaml.")] = False,
+    time: common.Time = common.DEFAULT_TIME,
+    isolation: common.Isolation = common.IsolationName.auto,
+    as_json: common.Json = False,
+) -> None:
+    """Write outpace.yaml: what may change in this job, and what is locked."""
+    from outpace.job import yaml_file
+    from outpace.job.command import Command
+    from outpace.stages import init as stage
+
+    command = Command.from_words(words or [])
+    with common.session(time, isolation) as session:
+        job, problem = stage.init(session, command, force)
+    if problem:
+        warning = "The file lists only what the command and its config files show."
+        print(f"{problem.cause}\n{warning} {problem.next_step}", file=sys.stderr)
+    if as_json:
+        path = str(common.project() / yaml_file.NAME)
+        common.print_json(path=path, observed=problem is None, job=job.model_dump(mode="json", exclude_none=True))
+    else:
+        print(f"Wrote {yaml_file.NAME}. Edit it if you like, then run `outpace doctor` or `outpace search`.\n")
+        print(yaml_file.text(job), end="")

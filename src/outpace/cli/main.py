@@ -1,0 +1,73 @@
+"""The `outpace` command. Each command imports its stage when it runs, so that `--help` stays quick."""
+
+import json
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from outpace.cli import apply, doctor, init, optimize, report, search, status
+from outpace.errors import OutpaceError
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
+for command in (
+    optimize.optimize,
+    init.init,
+    doctor.doctor,
+    search.search,
+    report.report,
+    apply.apply,
+    status.status,
+):
+    # Whatever follows the job's first word is the job's, even without `--`.
+    app.command(context_settings={"allow_interspersed_args": False})(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        print("outpace", metadata.version("outpace"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Make a PyTorch job faster, and show that it still computes the same thing.
+
+    Start with: outpace optimize -- python train.py
+    """
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGINT:  # nohup stays in force
+            signal.signal(number, _interrupt)
+    try:
+        app()
+    except OutpaceError as error:
+        _fail(error, error.exit_code)
+    except _Interrupted as stop:
+        _fail(OutpaceError("Stopped.", "Finished trials are kept: go on with --resume."), 128 + stop.args[0])
+
+
+class _Interrupted(BaseException):
+    pass
+
+
+def _interrupt(number: int, _frame: object) -> None:
+    raise _Interrupted(number)
+
+
+def _fail(error: OutpaceError, exit_code: int) -> None:
+    quoted = "".join(f"  | {line}\n" for line in error.output.splitlines())
+    print(f"{quoted}{error.cause}\n{error.next_step}", file=sys.stderr)
+    own_words = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+    if "--json" in own_words:
+        empty = dict.fromkeys(("level", "speed", "speedup", "report")) | {"checks": [], "changes": []}
+        problem = {"cause": error.cause, "next_step": error.next_step}
+        print(json.dumps({"format": 1, "result": error.result, **empty, "error": problem}))
+    sys.exit(exit_code)

@@ -1,0 +1,77 @@
+"""What the doctor found out about the baseline."""
+
+import math
+from typing import Any
+
+from pydantic import BaseModel
+
+from outpace.diagnose import peaks
+from outpace.verify import precision, timing, tolerance
+from outpace.verify.evidence import Audit, Machine, Pair
+
+PHASES = ("data", "forward", "backward", "optimizer", "communication", "evaluation", "other")
+
+
+class Diagnosis(BaseModel):
+    machine: Machine
+    parameters: int
+    dtype: str
+    update_seconds: float
+    startup_seconds: float
+    phase_shares: dict[str, float]
+    peak_bytes: int
+    samples_per_second: float
+    tokens_per_second: float | None
+    mfu: float | None
+    peak_flops: float | None
+    peak_source: str
+    """`datasheet` or `measured`."""
+    noise: float
+    detectable_gain: float
+    repeats: str
+    """`bitwise`, or `rounding` when two runs differ within the measured tolerance."""
+    interleaved: bool
+    trial_seconds: float
+    pair_seconds: float
+
+
+def phase_shares(audit: Audit, warmup_updates: int) -> dict[str, float]:
+    seconds = dict.fromkeys(PHASES, 0.0)
+    updates = [update for rank in audit.ranks for update in rank.updates[warmup_updates:]]
+    # With no DataLoader to time, a batch is made somewhere between the passes.
+    between = "other" if any("data" in update.phases for update in updates) else "data"
+    for update in updates:
+        for phase, value in update.phases.items():
+            seconds[between if phase == "between" else phase] += value
+    total = sum(seconds.values())
+    return {phase: value / total for phase, value in seconds.items()}
+
+
+def diagnose(audit: Audit, reference: Audit, pair: Pair, warmup_updates: int, **costs: Any) -> Diagnosis:
+    assert audit.machine is not None
+    sides = (pair.baseline, pair.candidate)
+    seconds = sum(timing.update_seconds(pair, side) for side in sides) / 2
+    batches = [batch for index in range(audit.length) for batch in audit.batches(index)]
+    dtype = precision.compute_dtype(audit)
+    listed = peaks.datasheet_flops(audit.machine.device_name, dtype)
+    peak = listed * audit.machine.ranks if listed else reference.peak_flops
+    errors = tolerance.sample_errors(pair.baseline.samples[0], pair.candidate.samples[0])
+    return Diagnosis(
+        machine=audit.machine,
+        parameters=sum(math.prod(parameter.shape) for parameter in audit.ranks[0].parameters.values()),
+        dtype=dtype,
+        update_seconds=seconds,
+        startup_seconds=min(timing.startup_seconds(pair, side, warmup_updates) for side in sides),
+        phase_shares=phase_shares(audit, warmup_updates),
+        peak_bytes=max(side.peak_bytes for side in sides),
+        samples_per_second=sum(batch.samples for batch in batches) / audit.length / seconds,
+        tokens_per_second=sum(batch.tokens for batch in batches) / audit.length / seconds or None,
+        mfu=reference.update_flops / seconds / peak if reference.update_flops and peak else None,
+        peak_flops=peak,
+        peak_source="datasheet" if listed else "measured",
+        noise=timing.noise(pair),
+        detectable_gain=timing.detectable_gain(timing.noise(pair)),
+        repeats="bitwise" if errors is not None and not errors.any() else "rounding",
+        interleaved=pair.interleaved,
+        **costs,
+    )

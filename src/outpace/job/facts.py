@@ -1,0 +1,84 @@
+"""What is known about a job when its settings are chosen, and the options that stacks find in it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from pydantic import BaseModel
+
+from outpace.job import config_files, flags, layout
+from outpace.job.layout import Layout
+
+
+class ParserOption(BaseModel):
+    name: str
+    flags: list[str]
+    value: Any
+    takes_value: bool
+    sets: Any
+    choices: list[Any]
+
+
+class Description(BaseModel):
+    """What the job said of itself at its first update. All empty when it could not be run."""
+
+    arguments: list[str] = []
+    options: list[ParserOption] = []
+    constants: dict[str, Any] = {}
+    trainer: dict[str, Any] = {}
+    sources: list[str] = []
+    device: str | None = None
+    ranks: int = 1
+    threads: int = 1
+    cores: int = 1
+    samples: int | None = None
+    """In the first update, on one rank."""
+    micro_batches: int | None = None
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    """In lower case with underscores, whatever its spelling."""
+    value: Any
+    passed: dict[str, Any]
+    """The fields of a setting that say how it is passed."""
+    choices: list[Any] = field(default_factory=list)
+
+
+def plain_name(spelling: str) -> str:
+    return spelling.lstrip("-+").rpartition(".")[2].replace("-", "_").lower()
+
+
+@dataclass(frozen=True)
+class Facts:
+    layout: Layout
+    description: Description
+
+    @cached_property
+    def configs(self) -> dict[str, dict[str, Any]]:
+        """The scalars of each config file that the job is given."""
+        values = [option.value for option in self.description.options if isinstance(option.value, str)]
+        words = [*self.layout.arguments, *self.description.arguments[1:], *values]
+        found = {}
+        for name in self.layout.files(words, config_files.SUFFIXES):
+            try:
+                data = config_files.parse(name, layout.read_text(self.layout.project / name))
+            except ValueError:
+                continue  # not every .json is a config
+            found[name] = dict(config_files.leaves(data))
+        return found
+
+    @cached_property
+    def source_text(self) -> str:
+        names = {*self.description.sources, *self.layout.sources(self.description.arguments)}
+        return "\n".join(layout.read_text(self.layout.project / n) for n in sorted(names) if n.endswith(".py"))
+
+    def gives(self, flag: str) -> bool:
+        return bool(flags.find(self.layout.words, flag) or flags.find(self.description.arguments, flag))
+
+    def flag(self, flag: str, **more: Any) -> dict[str, Any]:
+        """How to pass `flag`: on the command, unless it has to go into the script that the command wraps."""
+        script, statement = self.layout.script, self.layout.statement
+        in_script = statement and (flags.find(statement.words, flag) or not statement.forwards_arguments)
+        return {"flag": flag, **more, **({"file": script} if script and in_script else {})}

@@ -1,0 +1,68 @@
+"""The job's git repository. Nothing here touches its work tree or its index."""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from outpace.errors import OutpaceError
+
+
+def _git(project: Path, *words: str, given: bytes | None = None, **variables: str) -> bytes:
+    try:
+        done = subprocess.run(
+            ["git", *words], cwd=project, input=given, capture_output=True, env={**os.environ, **variables}
+        )
+    except FileNotFoundError:
+        raise OutpaceError("git is not installed.", "Install it, or work without revisions and branches.") from None
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().splitlines() or ["it failed"]
+        raise OutpaceError(f"git {words[0]}: {said[-1]}", "Check the repository and the name that you gave.")
+    return done.stdout
+
+
+def _line(output: bytes) -> str:
+    return output.decode().strip()
+
+
+def _names(output: bytes) -> list[str]:
+    return [os.fsdecode(name) for name in output.split(b"\0") if name]
+
+
+def commit_to_new_branch(project: Path, branch: str, files: dict[str, bytes], measured: list[str], message: str) -> str:
+    """A commit on top of HEAD, which must hold the `measured` files as they are now."""
+    _git(project, "check-ref-format", "--branch", branch)
+    if dirty := _names(_git(project, "diff", "--name-only", "--relative", "-z", "HEAD", "--", *measured)):
+        raise OutpaceError(
+            f"{', '.join(dirty)} has uncommitted changes, so a branch from HEAD is not what was measured.",
+            "Commit them, or apply to the work tree without --branch.",
+        )
+    prefix = os.fsdecode(_git(project, "rev-parse", "--show-prefix")).rstrip("\n")
+    with tempfile.TemporaryDirectory() as folder:
+        index = os.path.join(folder, "index")
+        _git(project, "read-tree", "HEAD", GIT_INDEX_FILE=index)
+        for name, content in files.items():
+            blob = _line(_git(project, "hash-object", "-w", "--stdin", f"--path={name}", given=content))
+            mode = "100755" if (project / name).stat().st_mode & 0o100 else "100644"
+            _git(
+                project,
+                "update-index",
+                "--add",
+                "--cacheinfo",
+                mode,
+                blob,
+                prefix + name,
+                GIT_INDEX_FILE=index,
+            )
+        tree = _line(_git(project, "write-tree", GIT_INDEX_FILE=index))
+    commit = _line(_git(project, "commit-tree", tree, "-p", "HEAD", given=message.encode()))
+    _git(project, "branch", "--", branch, commit)
+    return commit
+
+
+def delete_branch(project: Path, branch: str, commit: str) -> None:
+    if _line(_git(project, "rev-parse", "--verify", f"refs/heads/{branch}")) != commit:
+        raise OutpaceError(
+            f"The branch {branch} has moved on since it was made.", "Delete it yourself, if you mean to."
+        )
+    _git(project, "branch", "--delete", "--force", "--", branch)

@@ -1,0 +1,88 @@
+"""Finds the statement of a shell script that launches the job, and rewrites its words in place."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import PurePath
+
+_TOKEN = re.compile(
+    r"""(?P<space>[ \t]+|\\\r?\n|(?<!\S)\#[^\n]*)
+      | (?P<redirect>(?:\d*|&)[<>]+&?[ \t]*(?:"[^"]*"|'[^']*'|[^\s;|&"'])*)
+      | (?P<end>[\r\n;|&()])
+      | (?P<word>(?:\$\(\([^)]*\)\)|\$\([^)]*\)|\$\{[^}]*\}|"(?:\\.|[^"\\])*"|'[^']*'|`[^`]*`
+                  |\\[^\r\n]|[^\s;|&()<>\\"'`])+)""",
+    re.VERBOSE | re.DOTALL,
+)
+_LAUNCHER = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|trl|\$\{?\w*(PYTHON|LAUNCH)\w*\}?", re.I)
+_PYTHON_PATH = re.compile(r"(?<![\w$])PYTHONPATH=")
+
+
+@dataclass(frozen=True)
+class Statement:
+    script: str
+    spans: list[tuple[int, int]]
+
+    @property
+    def words(self) -> list[str]:
+        return [_unquote(self.script[start:end]) for start, end in self.spans]
+
+    @property
+    def forwards_arguments(self) -> bool:
+        return any(word in ("$@", "${@}", "$*") for word in self.words)
+
+    def rewritten(self, replaced: dict[int, str | None], added: list[str]) -> str:
+        """The script with some words replaced or dropped, and others added at the statement's end."""
+        end = self.spans[-1][1]
+        text = self.script[:end] + "".join(" " + shlex.quote(word) for word in added) + self.script[end:]
+        for index in sorted(replaced, reverse=True):
+            (start, stop), word = self.spans[index], replaced[index]
+            if word is None:
+                text = text[: self.spans[index - 1][1]] + text[stop:]
+            else:
+                text = text[:start] + shlex.quote(word) + text[stop:]
+        return text
+
+
+def launch_statement(script: str, entry: str | None = None) -> Statement | None:
+    """The statement that names `entry`, else the launch with the most options."""
+    statements = [Statement(script, spans) for spans in _split(script)]
+    launches = [s for s in statements if s.words[0] not in ("echo", "printf") and _launches(s.words)]
+    named = [s for s in launches if entry and any(PurePath(word).name == entry for word in s.words)]
+    return max(reversed(named or launches), key=lambda s: (s.forwards_arguments, len(s.spans)), default=None)
+
+
+def keep_on_python_path(script: str, variable: str) -> str:
+    """Make every assignment to PYTHONPATH keep the folder in `variable` at its front."""
+    return _PYTHON_PATH.sub(lambda found: f'{found[0]}"${variable}":', script)
+
+
+def entry_index(words: list[str]) -> int:
+    """Where the launcher's own options end and the job's begin."""
+    for index, word in enumerate(words):
+        if word.endswith(".py"):
+            return index
+        module = words[index + 1] if word in ("-m", "--module") and index + 1 < len(words) else "torch."
+        if not module.startswith(("torch.", "accelerate.", "-")):
+            return index + 1
+    return 0
+
+
+def _launches(words: list[str]) -> bool:
+    return any(_LAUNCHER.fullmatch(PurePath(word).name) or word.endswith(".py") for word in words if word)
+
+
+def _split(script: str) -> list[list[tuple[int, int]]]:
+    statements: list[list[tuple[int, int]]] = [[]]
+    for token in _TOKEN.finditer(script):
+        if token.lastgroup == "end":
+            statements.append([])
+        elif token.lastgroup == "word":
+            statements[-1].append(token.span())
+    return [spans for spans in statements if spans]
+
+
+def _unquote(word: str) -> str:
+    try:
+        return " ".join(shlex.split(word))
+    except ValueError:
+        return word

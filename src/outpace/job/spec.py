@@ -1,0 +1,138 @@
+"""What `outpace.yaml` says: the command, the settings that may change, and what is locked."""
+
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+
+from outpace.job.command import Command
+from outpace.units import parse_seconds
+
+FORMAT = 1
+
+
+def _scalar(value: Any) -> Any:
+    if not isinstance(value, bool | int | float | str):
+        raise ValueError("must be a number, a word, true or false")
+    return value
+
+
+def _inside_project(name: str) -> str:
+    path = PurePath(name)
+    if path.is_absolute() or ".." in path.parts:
+        raise ValueError("must be a relative path inside the job's folder")
+    return path.as_posix()
+
+
+def _duration(value: Any) -> str:
+    parse_seconds(str(value))
+    return str(value)
+
+
+Value = Annotated[bool | int | float | str, BeforeValidator(_scalar)]
+Choice = dict[str, Value]
+"""Settings by name, with the values that they change to."""
+ProjectFile = Annotated[str, AfterValidator(_inside_project)]
+
+
+class _Strict(BaseModel, extra="forbid", strict=True):
+    pass
+
+
+class Setting(_Strict):
+    flag: str | None = None
+    """A flag of the command or, with `file`, of the launch inside that shell script."""
+    style: Literal["space", "equals", "switch"] = "space"
+    """How a flag that is not there yet is added: `--a 1`, `--a=1`, or `--a` for true and nothing for false."""
+    opposite: str | None = None
+    """A switch's flag for false, such as `--no-compile`."""
+    env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
+    """An environment variable."""
+    file: ProjectFile | None = None
+    key: str | None = None
+    """A dotted key in the YAML, JSON or TOML `file`."""
+    current: Value | None = None
+    """The value that the command has now."""
+    values: list[Value] = []
+    """The values to try, most promising first."""
+    balances: str | None = None
+    """Another setting: this one changes with it, so that their product stays."""
+    level: Literal["rounding", "precision"] = "rounding"
+    """The setting is tried only when `--allow` is at least this."""
+    slow_start: bool = False
+    """The setting makes every launch slower, as compiling does, so it is tried last."""
+
+    @model_validator(mode="after")
+    def _is_passed_one_way(self) -> Self:
+        if sum(way is not None for way in (self.flag, self.env, self.key)) != 1:
+            raise ValueError("needs exactly one of `flag`, `env` and `key`")
+        if (self.key and not self.file) or (self.env and self.file):
+            raise ValueError("`key` needs a `file`, and `env` takes none")
+        if bool(self.values) == bool(self.balances):
+            raise ValueError("needs either `values` to try, or a setting that it `balances`")
+        if self.style == "switch" and not all(isinstance(value, bool) for value in self.values):
+            raise ValueError("a switch's values are true and false")
+        return self
+
+    @property
+    def spelling(self) -> str:
+        return self.flag or self.env or self.key or ""
+
+
+class Locked(_Strict):
+    """No setting may change these. The checks hold them fixed whether or not they are listed."""
+
+    model: list[str] = []
+    data: list[str] = []
+    optimizer: list[str] = []
+    global_batch: int | None = None
+    """Samples in the first update, over all ranks."""
+    files: list[ProjectFile] = []
+    """Files, folders or patterns that a change may not touch."""
+
+    def holds(self, name: str) -> bool:
+        path = PurePath(name)
+        return any(path.match(pattern) or path.is_relative_to(pattern) for pattern in self.files)
+
+
+class Job(_Strict):
+    format: Literal[1] = 1
+    command: str = ""
+    settings: dict[str, Setting] = {}
+    editable: list[ProjectFile] = []
+    """Source files that a code patch may change."""
+    locked: Locked = Locked()
+    outputs: list[str] = []
+    """Folders outside the job's own that it writes to. Under bubblewrap a trial gets a private overlay of each."""
+    timeout: Annotated[str, BeforeValidator(_duration)] = "15m"
+    """How long the job may go without an update before it counts as hung."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        locks = {*self.locked.model, *self.locked.data, *self.locked.optimizer}
+        for name, setting in self.settings.items():
+            if setting.spelling in locks or (setting.file and self.locked.holds(setting.file)):
+                raise ValueError(f"the setting {name} changes something that is listed under `locked`")
+            if setting.balances:
+                other = self.settings.get(setting.balances)
+                if other is None or not other.values:
+                    raise ValueError(f"{name} balances {setting.balances}, which is not a setting with values")
+                numbers = [setting.current, other.current, *other.values]
+                if not all(type(number) is int and number > 0 for number in numbers):
+                    raise ValueError(f"{name} and {setting.balances} need a `current`, and positive whole numbers")
+        return self
+
+    @property
+    def launch(self) -> Command:
+        return Command.from_text(self.command)
+
+    def completed(self, choice: Choice) -> Choice | None:
+        """`choice` with the settings that balance it, or None if no whole number does."""
+        full = dict(choice)
+        for name, setting in self.settings.items():
+            if setting.balances in choice:
+                product = int(setting.current or 0) * int(self.settings[setting.balances].current or 0)
+                full[name], rest = divmod(product, int(choice[setting.balances]))
+                if rest:
+                    return None
+        return full

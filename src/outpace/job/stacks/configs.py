@@ -1,0 +1,25 @@
+"""Keys of the YAML, JSON and TOML files that the job is given."""
+
+import re
+from collections.abc import Iterator
+
+from outpace.job.facts import Facts, Option, plain_name
+
+_NOT_TRAINING = re.compile(r"(^|\.)(eval|evaluation|val|validation|test)\.")
+
+
+def options(facts: Facts) -> Iterator[Option]:
+    for file, keys in facts.configs.items():
+        for key, value in keys.items():
+            name = plain_name(key)
+            if name in ("enable", "enabled") and "." in key:  # compile.enable
+                name = plain_name(key.rpartition(".")[0])
+            if not _NOT_TRAINING.search(key):
+                yield Option(name, _plain(value), {"file": file, "key": key})
+
+
+def _plain(value: object) -> object:
+    """Round-trip YAML gives subclasses that remember their spelling."""
+    if type(value).__name__ == "ScalarBoolean":
+        return bool(value)
+    return next((kind(value) for kind in (bool, int, float, str) if isinstance(value, kind)), None)

@@ -1,0 +1,88 @@
+"""A job with some settings changed: the exact command and files that are measured, and then delivered."""
+
+import difflib
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from outpace.errors import OutpaceError
+from outpace.job import config_files, flags, layout, shell
+from outpace.job.command import Command
+from outpace.job.spec import Choice, Job, Setting, Value
+from outpace.redaction import redact
+
+
+@dataclass(frozen=True)
+class Variant:
+    command: Command
+    files: dict[str, bytes | None] = field(default_factory=dict)
+    """New contents, by name inside the project. None removes a file."""
+
+    @property
+    def key(self) -> str:
+        contents = sorted((name, sha256(content)) for name, content in self.files.items())
+        return hashlib.sha256(repr((self.command.text(), contents)).encode()).hexdigest()[:12]
+
+
+def sha256(content: bytes | None) -> str:
+    return "absent" if content is None else hashlib.sha256(content).hexdigest()
+
+
+def content_of(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
+
+
+def hashes(project: Path, names: list[str]) -> dict[str, str]:
+    return {name: sha256(content_of(project / name)) for name in sorted(names)}
+
+
+def build(project: Path, job: Job, choice: Choice) -> Variant:
+    command = job.launch
+    words, environment = list(command.words), dict(command.environment)
+    texts: dict[str, str] = {}
+    for name, value in choice.items():
+        setting = job.settings[name]
+        try:
+            if setting.env:
+                environment[setting.env] = str(value)
+            elif setting.file:
+                text = texts.get(setting.file) or layout.read_text(project / setting.file)
+                texts[setting.file] = _edit_file(setting.file, text, setting, value)
+            elif (inline := layout.inline_script_index(words)) is not None:
+                words[inline] = _edit_script(words[inline], setting, value)
+            else:
+                words = flags.applied(words, setting, value)
+        except (OSError, ValueError) as error:
+            raise OutpaceError(
+                f"The setting {name} cannot be written to {setting.file or 'the command'}: {error}.",
+                "Correct or remove that setting in outpace.yaml.",
+            ) from None
+    files: dict[str, bytes | None] = {name: layout.encode(text) for name, text in texts.items()}
+    changed = {name: content for name, content in files.items() if content != content_of(project / name)}
+    return Variant(Command(words=tuple(words), environment=environment), changed)
+
+
+def diff(project: Path, before: Variant, after: Variant) -> str:
+    """A unified diff for people to read, without secrets."""
+    lines: list[str] = []
+    for name in sorted({*before.files, *after.files}):
+        old, new = (side.files.get(name, content_of(project / name)) or b"" for side in (before, after))
+        if b"\0" in old + new:
+            lines.append(f"Binary file {name} differs")
+        else:
+            old_lines, new_lines = (content.decode(errors="replace").splitlines() for content in (old, new))
+            lines += difflib.unified_diff(old_lines, new_lines, f"a/{name}", f"b/{name}", lineterm="")
+    return redact("".join(line + "\n" for line in lines))
+
+
+def _edit_file(name: str, text: str, setting: Setting, value: Value) -> str:
+    if setting.key:
+        return config_files.with_value(name, text, setting.key, value)
+    return _edit_script(text, setting, value)
+
+
+def _edit_script(text: str, setting: Setting, value: Value) -> str:
+    statement = shell.launch_statement(text)
+    if statement is None:
+        raise ValueError("no line of the script launches Python")
+    return statement.rewritten(*flags.edit(statement.words, setting, value))

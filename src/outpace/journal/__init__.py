@@ -1,0 +1,1 @@
+"""Private. The one store: resume and every report read only this."""

@@ -1,0 +1,157 @@
+"""The journal: runs, and under each an ordered set of named JSON records. It knows nothing of what they hold."""
+
+import contextlib
+import fcntl
+import hashlib
+import sqlite3
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from outpace.errors import OutpaceError
+
+FORMAT = 1
+STATE = ".outpace"
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE IF NOT EXISTS runs (id INTEGER PRIMARY KEY, kind TEXT NOT NULL, started_at REAL NOT NULL);
+CREATE TABLE IF NOT EXISTS records (
+    position INTEGER PRIMARY KEY,
+    run INTEGER NOT NULL REFERENCES runs,
+    name TEXT NOT NULL,
+    key TEXT NOT NULL,
+    sha256 TEXT NOT NULL,  -- of the JSON
+    body BLOB NOT NULL,    -- the JSON, compressed by zlib
+    UNIQUE (run, name, key)
+);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class DamagedRecord(OutpaceError):
+    def __init__(self, name: str, key: str) -> None:
+        super().__init__(
+            f"The journal's record {name} {key}".strip() + " does not match its hash.",
+            "Do not rely on this run; measure again.",
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    _database: sqlite3.Connection
+    id: int
+    started_at: float
+
+    def put(self, name: str, record: BaseModel, key: str = "") -> None:
+        body = record.model_dump_json().encode()
+        self._database.execute(
+            "INSERT INTO records (run, name, key, sha256, body) VALUES (?, ?, ?, ?, ?) "
+            "ON CONFLICT (run, name, key) DO UPDATE SET sha256 = excluded.sha256, body = excluded.body",
+            (self.id, name, key, hashlib.sha256(body).hexdigest(), zlib.compress(body, 1)),
+        )
+
+    def add(self, name: str, record: BaseModel) -> None:
+        self.put(name, record, key=str(len(self.keys(name)) + 1))
+
+    def get(self, name: str, kind: type[Model], key: str = "") -> Model | None:
+        body = self.body(name, key)
+        return None if body is None else kind.model_validate_json(body)
+
+    def require(self, name: str, kind: type[Model], key: str = "") -> Model:
+        record = self.get(name, kind, key)
+        if record is None:
+            raise DamagedRecord(name, key)
+        return record
+
+    def all(self, name: str, kind: type[Model]) -> list[Model]:
+        return [self.require(name, kind, key) for key in self.keys(name)]
+
+    def once(self, name: str, kind: type[Model], make: Callable[[], Model], key: str = "") -> Model:
+        """The stored record, or a new one. Work that goes through here is never done twice after a resume."""
+        record = self.get(name, kind, key)
+        if record is None:
+            self.put(name, record := make(), key)
+        return record
+
+    def keys(self, name: str) -> list[str]:
+        query = "SELECT key FROM records WHERE run = ? AND name = ? ORDER BY position"
+        return [key for (key,) in self._database.execute(query, (self.id, name))]
+
+    def body(self, name: str, key: str) -> bytes | None:
+        query = "SELECT sha256, body FROM records WHERE run = ? AND name = ? AND key = ?"
+        row = self._database.execute(query, (self.id, name, key)).fetchone()
+        if row is None:
+            return None
+        with contextlib.suppress(zlib.error, TypeError):
+            if hashlib.sha256(body := zlib.decompress(row[1])).hexdigest() == row[0]:
+                return body
+        raise DamagedRecord(name, key)
+
+
+@dataclass(frozen=True)
+class Journal:
+    _database: sqlite3.Connection
+
+    def start(self, kind: str) -> Run:
+        now = time.time()
+        cursor = self._database.execute("INSERT INTO runs (kind, started_at) VALUES (?, ?)", (kind, now))
+        return Run(self._database, cursor.lastrowid or 0, now)
+
+    def latest(self, kind: str | None = None, holding: str = "setup") -> Run | None:
+        """The newest run that has a record of that name."""
+        row = self._database.execute(
+            "SELECT id, started_at FROM runs WHERE kind = coalesce(?, kind) "
+            "AND id IN (SELECT run FROM records WHERE name = ?) ORDER BY id DESC",
+            (kind, holding),
+        ).fetchone()
+        return Run(self._database, *row) if row else None
+
+
+@contextlib.contextmanager
+def open_journal(project: Path, exclusive: bool) -> Iterator[Journal]:
+    """Whoever measures or applies holds the folder exclusively. Readers create nothing."""
+    state = project / STATE
+    path = state / "journal.sqlite"
+    with contextlib.ExitStack() as stack:
+        if exclusive:
+            stack.enter_context(_locked(state))
+        try:
+            database = sqlite3.connect(path if exclusive or path.exists() else ":memory:", isolation_level=None)
+            stack.callback(database.close)
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT:
+                raise OutpaceError(
+                    f"The journal has format {version}, and this Outpace reads up to {FORMAT}.",
+                    "Upgrade Outpace.",
+                )
+            if version == 0:
+                database.executescript(_SCHEMA)
+            yield Journal(database)
+        except sqlite3.DatabaseError as error:
+            raise OutpaceError(
+                f"The journal {STATE}/{path.name} cannot be used: {error}.",
+                "Free some disk space if it is full. Otherwise move the file away to start afresh.",
+            ) from None
+
+
+@contextlib.contextmanager
+def _locked(state: Path) -> Iterator[None]:
+    try:
+        state.mkdir(exist_ok=True)
+        (state / ".gitignore").write_text("*\n")
+        lock = (state / "lock").open("w")
+    except OSError as error:
+        raise OutpaceError(f"Cannot write to {state}: {error.strerror}.", "Run in a folder that you own.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OutpaceError("Another Outpace is working in this folder.", "Wait for it, or stop it.") from None
+        yield

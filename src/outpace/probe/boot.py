@@ -1,0 +1,29 @@
+"""Starts the probe in a new interpreter. Nothing here imports torch: the job does that when it wants to."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from . import channel, divert, imports, options, seeds, uploads
+
+
+def start() -> None:
+    config = json.loads(os.environ["OUTPACE_PROBE"])
+    channel.note(config, "python")
+    divert.install(config["writable"], config["diverted"])
+    if config["copy"]:
+        imports.relocate(config["project"], config["copy"], config["patched"])
+    uploads.install()
+    seeds.install()
+    if config["describe"]:
+        options.install()
+    imports.after("torch", lambda torch: _attach(config))
+
+
+def _attach(config: dict[str, Any]) -> None:
+    from .updates import Tracker
+
+    channel.note(config, "torch")
+    Tracker(config).install()

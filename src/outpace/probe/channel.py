@@ -1,0 +1,55 @@
+"""The probe's end of the channel: one JSON object a line, over a Unix or TCP socket."""
+
+from __future__ import annotations
+
+import array
+import base64
+import contextlib
+import json
+import os
+import socket
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+
+class Channel:
+    def __init__(self, config: dict[str, Any]) -> None:
+        address = config["address"]
+        if isinstance(address, str):
+            self._socket = socket.socket(socket.AF_UNIX)
+            self._socket.connect(address)
+        else:
+            self._socket = socket.create_connection((address[0], address[1]))
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket.settimeout(None)  # the job may have set a default timeout
+        self._lines = self._socket.makefile("rb")
+        self.send("hello", token=config["token"])
+
+    def send(self, event: str, **fields: Any) -> None:
+        self._socket.sendall(json.dumps({"event": event, **fields}).encode() + b"\n")
+
+    def receive(self) -> dict[str, Any]:
+        line = self._lines.readline()
+        if not line:
+            os._exit(1)  # the harness is gone, and a trial must not outlive it
+        order: dict[str, Any] = json.loads(line)
+        return order
+
+    def close(self) -> None:
+        self._lines.close()
+        self._socket.close()
+
+
+def note(config: dict[str, Any], what: str, detail: str = "") -> None:
+    """Say how far this process came, so that a job which never updates can be told why."""
+    with contextlib.suppress(OSError), contextlib.closing(Channel(config)) as channel:
+        channel.send("note", what=what, detail=detail)
+
+
+def pack(values: Iterable[float]) -> str:
+    """Little-endian float64, in base64."""
+    numbers = array.array("d", values)
+    if sys.byteorder == "big":
+        numbers.byteswap()
+    return base64.b64encode(numbers.tobytes()).decode()

@@ -1,0 +1,45 @@
+"""Replaces dropout by a fixed scaling, to compare two runs that honestly draw different masks.
+
+Scaling by `1 - p/2`, where turning dropout off would do nothing, keeps a changed rate or a removed call
+visible in the loss and the gradients.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+_FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+
+
+def install() -> None:
+    # That cache knows functions by name, so it would mix these graphs up with the real ones.
+    os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+    functional = torch.nn.functional
+    attend = functional.scaled_dot_product_attention
+
+    def fixed_dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        return input * (1 - p / 2) if training and p else input
+
+    def fixed_attention(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kw: Any
+    ) -> Any:
+        return fixed_dropout(attend(query, key, value, attn_mask, 0.0, *args, **kw), dropout_p)
+
+    for name in _FUNCTIONS:
+        setattr(functional, name, fixed_dropout)
+    functional.scaled_dot_product_attention = fixed_attention
+
+
+def silence(root: Any) -> None:
+    """Turn off the kinds that draw in native code or by hand. The `model` check compares their rates."""
+    for module in root.modules():
+        if isinstance(module, torch.nn.RNNBase):
+            module.dropout = 0.0
+        elif type(module).__name__ == "StochasticDepth":
+            module.p = 0.0
+        for name in ("drop_prob", "layerdrop"):
+            if type(vars(module).get(name)) is float:
+                setattr(module, name, 0.0)

@@ -1,0 +1,52 @@
+"""Counts a model's floating-point operations, and measures the most that its device can do."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils import flop_counter
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from . import device
+
+
+class Counter(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = 0
+        self.in_backward = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        # Gradient mode inside a backward pass means recomputation, which model FLOPs leave out.
+        if not (self.in_backward and torch.is_grad_enabled()):
+            self.total += _count(func._overloadpacket, args, kwargs or {}, output)
+        return output
+
+
+def _count(operator: Any, args: Any, kwargs: dict[str, Any], output: Any) -> int:
+    if operator in flop_counter.flop_registry:
+        return int(flop_counter.flop_registry[operator](*args, **kwargs, out_val=output))
+    name = operator.__name__
+    if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
+        backward = name.endswith("backward")
+        query, key = args[1:3] if backward else args[:2]
+        return int((8 if backward else 4) * query.numel() * key.shape[-2])
+    return 0
+
+
+def matmul_peak(place: Any, dtype: Any) -> float:
+    """Operations a second of the best of several large matrix products."""
+    size = 1024 if place.type == "cpu" else 8192
+    generator = torch.Generator(place).manual_seed(0)
+    matrix = torch.randn(size, size, generator=generator, device=place, dtype=dtype)
+    product = torch.empty_like(matrix)
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 0.4:
+        started = perf_counter()
+        torch.mm(matrix, matrix, out=product)
+        device.synchronize(place)
+        times.append(perf_counter() - started)
+    return 2.0 * size**3 / min(times)

@@ -1,0 +1,93 @@
+"""Names the job's parameters, and lists what its model and optimizers are made of."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import re
+from typing import Any
+
+import torch
+
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+# These choose a kernel, not a rule.
+_IMPLEMENTATION_KEYS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+
+
+class Model:
+    def __init__(self) -> None:
+        self.names: dict[int, str] = {}
+        self._parameters: dict[str, Any] = {}
+        self._dropout: dict[str, float] = {}
+
+    def learn(self, parameters: list[Any]) -> None:
+        """Name new parameters after the largest module that holds each."""
+        if all(id(p) in self.names for p in parameters):
+            return
+        modules = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)]
+        modules = [module for module in modules if "_modules" in vars(module)]
+        children = {id(child) for module in modules for child in module._modules.values()}
+        roots = [(root, {id(p) for p in root.parameters()}) for root in modules if id(root) not in children]
+        roots.sort(key=lambda pair: (-len(pair[1]), type(pair[0]).__name__))
+        for parameter in parameters:
+            if id(parameter) not in self.names:
+                root = next((root for root, held in roots if id(parameter) in held), None)
+                if root is None:
+                    self._add(f"tensor{len(self.names)}", parameter)
+                else:
+                    self._add_root(root)
+
+    def _add_root(self, root: Any) -> None:
+        prefix = f"model{len(self.names)}." if self.names else ""
+        for name, parameter in root.named_parameters():
+            if id(parameter) not in self.names:
+                self._add(prefix + _WRAPPERS.sub("", name), parameter)
+        for name, module in root.named_modules():
+            for key, rate in vars(module).items():
+                if type(rate) is float and rate and "drop" in (key + type(module).__name__).lower():
+                    self._dropout[prefix + _WRAPPERS.sub("", f"{name}.{key}".lstrip("."))] = rate
+
+    def _add(self, name: str, parameter: Any) -> None:
+        self.names[id(parameter)] = name
+        self._parameters[name] = parameter
+
+    def describe(self) -> dict[str, Any]:
+        parameters = {
+            name: {"shape": list(p.shape), "dtype": dtype_name(p.dtype), "trainable": p.requires_grad}
+            for name, p in self._parameters.items()
+        }
+        return {"parameters": parameters, "dropout": self._dropout}
+
+    def rules(self, optimizer: Any) -> list[dict[str, Any]]:
+        """The optimizer's rule and numbers for each set of parameters, however it groups them."""
+        merged: dict[str, tuple[dict[str, Any], list[str]]] = {}
+        for group in optimizer.param_groups:
+            values = {k: _plain(v) for k, v in sorted(group.items()) if k not in _IMPLEMENTATION_KEYS}
+            values = {k: v for k, v in values.items() if v is not None}
+            names = [self.names[id(p)] for p in group["params"] if p.requires_grad]
+            merged.setdefault(repr(values), (values, []))[1].extend(names)
+        rule = type(optimizer).__name__
+        rules = [
+            {"rule": rule, "values": values, "parameters": _digest(names)} for values, names in merged.values() if names
+        ]
+        return sorted(rules, key=lambda entry: entry["parameters"])
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).replace("torch.", "")
+
+
+def steps_taken(optimizer: Any) -> int:
+    """How many steps a restored optimizer has behind it."""
+    state = next(iter(optimizer.state.values()), None)
+    return int(state.get("step", 0)) if isinstance(state, dict) else 0
+
+
+def _digest(names: list[str]) -> str:
+    return hashlib.blake2b("\n".join(sorted(names)).encode(), digest_size=6).hexdigest()
+
+
+def _plain(value: Any) -> list[float] | None:
+    values = value if isinstance(value, (list, tuple)) else [value]
+    numbers = [v for v in values if isinstance(v, (int, float)) or (torch.is_tensor(v) and v.numel() == 1)]
+    return [float(number) for number in numbers] or None

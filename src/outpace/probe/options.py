@@ -1,0 +1,76 @@
+"""Asks the running job what it accepts: its parsers' options, its script's globals, its Trainer's arguments."""
+
+from __future__ import annotations
+
+import enum
+import gc
+import os
+import sys
+from typing import Any
+
+from . import imports
+
+_parsed: dict[str, dict[str, Any]] = {}
+
+
+def install() -> None:
+    imports.after("argparse", _watch_parsers)
+
+
+def describe() -> dict[str, Any]:
+    script = vars(sys.modules["__main__"])
+    return {
+        "arguments": list(sys.argv),
+        "options": list(_parsed.values()),
+        "constants": _scalars(script),
+        "trainer": _trainer_arguments(),
+    }
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    plain = type(value) in (bool, int, float) or (type(value) is str and len(value) < 500)
+    return value if plain else None
+
+
+def _scalars(values: dict[str, Any]) -> dict[str, Any]:
+    found = {name: _scalar(value) for name, value in values.items() if not name.startswith("_")}
+    return {name: value for name, value in found.items() if value is not None or values[name] is None}
+
+
+def _watch_parsers(argparse: Any) -> None:
+    parse = argparse.ArgumentParser.parse_known_args
+
+    def parse_known_args(parser: Any, *args: Any, **kwargs: Any) -> Any:
+        namespace, rest = parse(parser, *args, **kwargs)
+        for action in parser._actions:
+            if action.option_strings and hasattr(namespace, action.dest):
+                _parsed[action.option_strings[0]] = {
+                    "name": action.dest,
+                    "flags": list(action.option_strings),
+                    "value": _scalar(getattr(namespace, action.dest)),
+                    "takes_value": action.nargs != 0,
+                    "sets": _scalar(action.const),
+                    "choices": [_scalar(choice) for choice in _few(action.choices)],
+                }
+        return namespace, rest
+
+    argparse.ArgumentParser.parse_known_args = parse_known_args
+
+
+def _few(choices: Any) -> list[Any]:
+    return list(choices) if hasattr(choices, "__iter__") and len(choices) <= 50 else []
+
+
+def _trainer_arguments() -> dict[str, Any]:
+    module = sys.modules.get("transformers.trainer")
+    if module is None:
+        return {}
+    trainers = [thing for thing in gc.get_objects() if issubclass(type(thing), module.Trainer)]
+    if not trainers:
+        return {}
+    attention = getattr(getattr(trainers[0].model, "config", None), "_attn_implementation", None)
+    return {**_scalars(vars(trainers[0].args)), "attn_implementation": _scalar(attention)}

@@ -1,0 +1,58 @@
+"""Light fingerprints: a few values of some gradients and weights, cheap enough for timed runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from . import channel, device
+
+_TENSORS = 24
+_VALUES = 32
+
+
+class Sampler:
+    """Values stay on the device until they are drained, so sampling never waits for it."""
+
+    def __init__(self) -> None:
+        self._chosen: dict[int, list[tuple[Any, Any]]] = {}
+        self._gradients: dict[int, list[Any]] = {}
+        self._updates: list[tuple[list[Any], list[Any]]] = []
+
+    def see_gradients(self, optimizer: Any, scale: Any) -> None:
+        values = [_take(p.grad, index) for p, index in self._choose(optimizer)]
+        self._gradients[id(optimizer)] = values if scale is None else [v / scale.to(v.device) for v in values]
+
+    def end_update(self, optimizer: Any) -> None:
+        weights = [_take(p, index) for p, index in self._choose(optimizer)]
+        self._updates.append((self._gradients.get(id(optimizer), []), weights))
+        self._gradients = {}
+
+    def drain(self) -> list[dict[str, str]]:
+        updates, self._updates = self._updates, []
+        return [{"sampled_gradients": _pack(g), "sampled_weights": _pack(w)} for g, w in updates]
+
+    def _choose(self, optimizer: Any) -> list[tuple[Any, Any]]:
+        if id(optimizer) not in self._chosen:
+            parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+            parameters = [p for p in parameters if device.local(p).numel()]
+            generator = torch.Generator().manual_seed(0)
+            order = torch.randperm(len(parameters), generator=generator, device="cpu").tolist()
+            self._chosen[id(optimizer)] = [_with_index(parameters[i], generator) for i in order[:_TENSORS]]
+        return self._chosen[id(optimizer)]
+
+
+def _with_index(parameter: Any, generator: Any) -> tuple[Any, Any]:
+    size = device.local(parameter).numel()
+    return parameter, torch.randint(size, (_VALUES,), generator=generator, device="cpu").to(parameter.device)
+
+
+def _take(tensor: Any, index: Any) -> Any:
+    if tensor is None or tensor.is_sparse:
+        return torch.zeros_like(index)
+    return device.local(tensor).take(index)
+
+
+def _pack(tensors: list[Any]) -> str:
+    return channel.pack(value for tensor in tensors for value in tensor.tolist())

@@ -1,0 +1,172 @@
+"""Finds the job's updates with torch's global optimizer hooks, and holds it at the harness's gates."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from time import perf_counter  # bound before the job can replace it
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from . import channel, device, options
+from .audit import Auditor
+from .samples import Sampler
+
+
+class _Marked:
+    """Stands in for the optimizer of a job that changes its weights by hand."""
+
+    def __init__(self, model: Any) -> None:
+        parameters = model.parameters() if hasattr(model, "parameters") else model
+        self.param_groups = [{"params": [p for p in parameters if p.requires_grad]}]
+        self.state: dict[Any, Any] = {}
+
+
+class Tracker:
+    """An update ends when the lead optimizer has stepped. Other optimizers' steps join the next update."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config = config
+        self._auditor = Auditor(config) if config["audit"] else None
+        self._sampler = Sampler()
+        self._channel: channel.Channel | None = None
+        self._device = torch.device("cpu")
+        self._stepping: list[Any] = []
+        self._lead: Any = None
+        self._stepped: set[int] = set()
+        self._marked: _Marked | None = None
+        self._skipped = False
+        self._number = 0
+        self._gate = 1
+        self._released_at = 0.0
+
+    def install(self) -> None:
+        register_optimizer_step_pre_hook(self._guarded(self._before_step))
+        register_optimizer_step_post_hook(self._guarded(self._after_step))
+        torch.outpace_update = self._guarded(self._mark)
+        if self._auditor:
+            self._auditor.install()
+
+    def _guarded(self, hook: Callable[..., Any]) -> Any:
+        """Keep a hook out of compiled graphs, and tell its faults apart from the job's."""
+
+        def call(*args: Any) -> Any:
+            try:
+                return hook(*args)
+            except Exception as error:
+                if "memory" in str(error).lower():
+                    raise
+                channel.note(self._config, "fault", traceback.format_exc(limit=-2))
+                os._exit(1)
+
+        return torch._disable_dynamo(call)
+
+    def _mark(self, model: Any) -> None:
+        self._marked = self._marked or _Marked(model)
+        self._before_step(self._marked, (), {})
+        self._after_step(self._marked, (), {})
+
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._stepping.append(optimizer)
+        if len(self._stepping) > 1:  # a subclass or a wrapper, calling the step inside its own
+            return None
+        self._skipped = False
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._see_gradients(optimizer)
+            return None
+        see_gradients = self._guarded(self._see_gradients)
+
+        def watched() -> Any:  # Lightning and L-BFGS run forward and backward inside the step
+            loss = closure()
+            see_gradients(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": watched}
+        return (args[0], watched, *args[2:]), kwargs
+
+    def _see_gradients(self, optimizer: Any) -> None:
+        # Under a GradScaler, a fused optimizer gets scaled gradients and is called on skipped steps too.
+        overflow = getattr(optimizer, "found_inf", None)
+        self._skipped = overflow is not None and bool(overflow)
+        if self._skipped:
+            return
+        scale = getattr(optimizer, "grad_scale", None)
+        self._sampler.see_gradients(optimizer, scale)
+        if self._auditor:
+            self._auditor.before_step(optimizer, scale)
+
+    def _after_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._stepping.pop()
+        if self._stepping:
+            return
+        if self._skipped:
+            if self._auditor:
+                self._auditor.skip_step()
+            return
+        if self._auditor:
+            self._auditor.after_step(optimizer)
+        if self._lead is None or id(optimizer) in self._stepped:
+            self._lead = optimizer
+        if optimizer is self._lead:
+            self._stepped.clear()
+            self._end_update(optimizer)
+        else:
+            self._stepped.add(id(optimizer))
+
+    def _end_update(self, optimizer: Any) -> None:
+        self._number += 1
+        self._sampler.end_update(optimizer)
+        link = self._channel or self._connect(optimizer)
+        if self._auditor:
+            link.send("update", **self._auditor.end_update(), **self._sampler.drain()[0])
+        if self._number == self._gate:
+            self._wait_at_gate(link)
+        if self._auditor:
+            self._auditor.start_update()
+
+    def _connect(self, optimizer: Any) -> channel.Channel:
+        self._device = next(p for group in optimizer.param_groups for p in group["params"]).device
+        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._channel = channel.Channel(self._config)
+        self._channel.send(
+            "rank",
+            rank=torch.distributed.get_rank() if grouped else 0,
+            ranks=torch.distributed.get_world_size() if grouped else 1,
+            sources=_loaded_sources([self._config["project"], self._config["copy"]]),
+            **device.describe(self._device),
+        )
+        if self._config["describe"]:
+            self._channel.send("description", **options.describe())
+        return self._channel
+
+    def _wait_at_gate(self, link: channel.Channel) -> None:
+        device.synchronize(self._device)
+        seconds = perf_counter() - self._released_at
+        link.send("gate", seconds=seconds, compiles=_compiles(), peak_bytes=device.peak_bytes(self._device))
+        while (order := link.receive())["order"] != "advance":
+            if order["order"] == "collect":
+                for update in self._sampler.drain():
+                    link.send("update", **update)
+                link.send("answer", **(self._auditor.summary() if self._auditor else {}))
+            elif self._auditor:
+                link.send("answer", **self._auditor.obey(order))
+        self._gate = order["until"]
+        self._released_at = perf_counter()
+
+
+def _compiles() -> int:
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return int(utilities.counters["stats"]["unique_graphs"]) if utilities else 0
+
+
+def _loaded_sources(roots: list[str | None]) -> list[str]:
+    prefixes = tuple(root + os.sep for root in roots if root)
+    files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+    paths = {os.path.abspath(file) for file in files if isinstance(file, str) and "-packages" not in file}
+    return sorted(path for path in paths if path.startswith(prefixes) and os.path.isfile(path))

@@ -1,0 +1,46 @@
+"""Keeps secrets out of the journal, `outpace.yaml` and reports."""
+
+import os
+import re
+
+PLACEHOLDER = re.compile(r"\$\{(OUTPACE_SECRET_\w+)\}")
+
+_NAME = r"(?:(?:hub|hf|auth|access|api|github|gh)[-_]?token|secret|passw(?:or)?d|(?:api|access|wandb)[-_]?key)"
+_SECRET_NAME = re.compile(rf"(?:^-*token|{_NAME})$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(r"TOKEN$|SECRET|PASSW|_KEY$|CREDENTIAL", re.IGNORECASE)
+_SECRET_VALUE = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|AKIA[A-Z0-9]{16})|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
+)
+_ASSIGNED = re.compile(rf"(?i)((?:{_NAME}|--token)[\"']?(?:\s*[=:]\s*|[ \t]+)[\"']?)(?![$\"'])[^\s\"',]{{8,}}")
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def redact(text: str) -> str:
+    """Text from a job or its files, without secrets or terminal control codes."""
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and len(value) >= 8 and not value.startswith("/"):
+            text = text.replace(value, "[redacted]")
+    return _CONTROL.sub("", _ASSIGNED.sub(r"\1[redacted]", _SECRET_VALUE.sub("[redacted]", text)))
+
+
+def hide_in_environment(words: list[str]) -> list[str]:
+    """Move each secret of a command into this process's environment, leaving a placeholder."""
+    hidden: list[str] = []
+    for previous, word in zip(["", *words], words, strict=False):
+        name, equals, value = word.partition("=")
+        named = _SECRET_NAME.search(name) or (name.isupper() and _SECRET_VARIABLE.search(name))
+        if equals and named and " " not in name and len(value) >= 8:
+            word = f"{name}={_stash(name, value)}"
+        elif previous.startswith("-") and _SECRET_NAME.search(previous) and len(word) >= 8 and word[0] != "-":
+            word = _stash(previous, word)
+        hidden.append(_SECRET_VALUE.sub(lambda found: _stash(f"word_{len(hidden)}", found[0]), word))
+    return hidden
+
+
+def _stash(name: str, secret: str) -> str:
+    if PLACEHOLDER.fullmatch(secret):
+        return secret
+    variable = "OUTPACE_SECRET_" + re.sub(r"\W+", "_", name).strip("_").upper()
+    while os.environ.setdefault(variable, secret) != secret:
+        variable += "_"
+    return f"${{{variable}}}"

@@ -1,0 +1,1 @@
+"""Private. Terminal, Markdown, JSON and HTML views of a run."""

@@ -1,0 +1,81 @@
+"""The HTML report's charts, as inline SVG."""
+
+import io
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter
+
+from outpace.diagnose.diagnosis import PHASES
+from outpace.report.view import View
+
+_INK, _GOOD, _BAD = "#777f8c", "#1a8a55", "#cf4338"
+_PHASE_COLOURS = ("#e69f00", "#56b4e9", "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#999999")
+_STYLE = {
+    "svg.fonttype": "none",
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    **dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
+}
+
+
+def draw(view: View) -> dict[str, str]:
+    charts = {}
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        for name, height, plot in (("trajectory", 2.6, _trajectory), ("phases", 1.8, _phases)):
+            figure = Figure(figsize=(8, height), layout="constrained")
+            if plot(figure.subplots(), view):
+                figure.legend(loc="outside upper left", ncols=7)
+                text = io.StringIO()
+                blank = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+                figure.savefig(text, format="svg", transparent=True, metadata=blank)
+                charts[name] = text.getvalue()[text.getvalue().index("<svg") :]
+    return charts
+
+
+def _trajectory(axes: Axes, view: View) -> bool:
+    if not view.trials:
+        return False
+    best = [1.0]
+    for trial in view.trials:
+        best.append(trial.speedup if trial.status == "kept" and trial.speedup else best[-1])
+    axes.axhline(1, color=_INK, linewidth=0.6, linestyle=":")
+    axes.step(range(len(best)), best, where="post", color=_GOOD, linewidth=1.2)
+    groups = {"kept": (_GOOD, "o"), "no gain": (_INK, "o"), "rejected or failed": (_BAD, "x")}
+    for label, (colour, marker) in groups.items():
+        named = {"kept": "kept", "no_gain": "no gain"}
+        trials = [trial for trial in view.trials if named.get(trial.status, "rejected or failed") == label]
+        if trials:
+            points = [trial.number for trial in trials], [trial.speedup or 1.0 for trial in trials]
+            axes.plot(*points, marker, color=colour, label=label)
+    ticks = ["baseline", *(str(trial.number) for trial in view.trials)]
+    if speedup := view.outcome.speedup:
+        reach = [[speedup.estimate - speedup.low], [speedup.high - speedup.estimate]]
+        axes.errorbar(len(ticks), speedup.estimate, reach, fmt="D", color=_GOOD, capsize=4, label="confirmed, 95%")
+        ticks.append("fresh runs")
+    axes.set_xticks(range(len(ticks)), ticks)
+    axes.set_ylabel("speedup")
+    axes.yaxis.set_major_formatter(FormatStrFormatter("%.2fx"))
+    return True
+
+
+def _phases(axes: Axes, view: View) -> bool:
+    if measured := view.outcome.measurement:
+        bars = list(zip(("before", "after"), measured.phase_shares, measured.update_seconds, strict=True))
+    elif view.diagnosis:
+        bars = [("baseline", view.diagnosis.phase_shares, view.diagnosis.update_seconds)]
+    else:
+        return False
+    starts = [0.0] * len(bars)
+    for phase, colour in zip(PHASES, _PHASE_COLOURS, strict=True):
+        widths = [shares.get(phase, 0.0) * seconds * 1000 for _, shares, seconds in bars]
+        if any(widths):
+            axes.barh([bar[0] for bar in bars], widths, left=starts, color=colour, label=phase, height=0.6)
+            starts = [start + width for start, width in zip(starts, widths, strict=True)]
+    axes.invert_yaxis()
+    axes.set_xlabel("milliseconds an update")
+    return True

@@ -1,0 +1,61 @@
+"""Progress on stderr: a live line with the time remaining on a terminal, plain lines elsewhere."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from rich.live import Live
+from rich.text import Text
+
+from outpace.report.terminal import console
+
+
+class Display:
+    def __init__(self, budget_seconds: float) -> None:
+        self.console = console(stderr=True)
+        self._started = time.monotonic()
+        self._deadline = self._started + budget_seconds
+        self._expected_end: float | None = None
+        self._activity = "starting"
+        # Redrawn once a second only: the harness shares the machine with what it times.
+        self._live = Live(console=self.console, get_renderable=self._line, refresh_per_second=1, transient=True)
+
+    def doing(self, activity: str) -> None:
+        self._activity = activity
+        if not self.console.is_terminal:
+            self.console.print(f"[{self._elapsed()}] {activity} ({self._remaining()})")
+
+    def done(self, line: str) -> None:
+        self.console.print(f"[{self._elapsed()}] {line}")
+
+    def expect(self, seconds: float) -> None:
+        self._expected_end = min(time.monotonic() + seconds, self._deadline)
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator["Display"]:
+        with self._live if self.console.is_terminal else contextlib.nullcontext():
+            yield self
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """For a question."""
+        self._live.stop()
+        yield
+        self._live.start()
+
+    def _line(self) -> Text:
+        return Text.assemble(f"[{self._elapsed()}] ", (self._activity, "bold"), (f"  {self._remaining()}", "dim"))
+
+    def _elapsed(self) -> str:
+        return _clock(time.monotonic() - self._started)
+
+    def _remaining(self) -> str:
+        now = time.monotonic()
+        if self._expected_end is None or self._expected_end < now:
+            return f"at most {_clock(self._deadline - now)} left"
+        return f"about {_clock(self._expected_end - now)} left"
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    return f"{minutes}:{rest:02}"

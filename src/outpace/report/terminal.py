@@ -1,0 +1,43 @@
+"""The terminal report: verdict, why, what to do next, then evidence."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from outpace.report.view import View
+
+_TONES = {"good": "bold green", "bad": "bold red", "plain": "bold"}
+
+
+def console(stderr: bool = False) -> Console:
+    """Text from jobs and users is never markup, and a command is never broken over lines."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def print_rows(out: Console, rows: Iterable[tuple[str, ...]]) -> None:
+    rows = list(rows)
+    table = Table.grid(padding=(0, 2))
+    for column in range(len(rows[0])):
+        table.add_column(overflow="fold", style="dim" if column == 0 else "")
+    for row in rows:
+        table.add_row(*(Text("  " * (column == 0) + cell) for column, cell in enumerate(row)))
+    out.print(table)
+
+
+def print_report(view: View) -> None:
+    out, outcome = console(), view.outcome
+    out.print(view.headline, style=_TONES[view.tone])
+    out.print("\n".join(view.why))
+    if view.next_step:
+        out.print(f"\n{view.next_step}\n\n  {outcome.command}\n")
+        changes = [view.change_row(change) for change in outcome.changes]
+        print_rows(out, [(place, f"{before} -> {after}", gain) for place, before, after, gain in changes])
+    statuses = Counter(view.status(check) for check in outcome.checks)
+    out.print("\nChecks: " + ", ".join(f"{number} {status}" for status, number in statuses.items()))
+    blocking = [check for check in outcome.checks if check.blocks]
+    if blocking and outcome.result != "failed":
+        print_rows(out, [(check.name, view.status(check), check.detail) for check in blocking])
+    out.print(f"Report: {view.path}")

@@ -1,0 +1,187 @@
+"""A run as every report shows it: the records, and the sentences that they share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from outpace.diagnose.diagnosis import Diagnosis
+from outpace.journal.records import Change, Cost, Outcome, Setup, Trial
+from outpace.journal.store import Run
+from outpace.units import count, duration, size
+from outpace.verify.verdict import Check, Verdict
+
+_LEVELS = {
+    "bitwise": "computes the same numbers, bit for bit",
+    "rounding": "computes the same thing, up to rounding",
+    "precision": "computes the same thing in other number formats",
+}
+_ISOLATIONS = {
+    "bubblewrap": "bubblewrap: an overlay on the project, all else read-only but caches",
+    "landlock": "Landlock: a copy of the sources, with writes elsewhere refused",
+    "copy": "a bare copy of the sources: writes by native code elsewhere were not prevented",
+}
+_STATUSES = {"pass": "pass", "fail": "fail", "unchecked": "unchecked", "not_applicable": "not applicable"}
+Rows = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class View:
+    run: Run
+    setup: Setup
+    outcome: Outcome
+    diagnosis: Diagnosis | None
+    trials: list[Trial]
+    costs: list[Cost]
+    path: Path
+
+    @classmethod
+    def of(cls, run: Run, path: Path) -> "View":
+        setup, outcome = run.require("setup", Setup), run.require("outcome", Outcome)
+        trials, costs = run.all("trial", Trial), run.all("cost", Cost)
+        return cls(run, setup, outcome, run.get("diagnosis", Diagnosis), trials, costs, path)
+
+    @property
+    def is_search(self) -> bool:
+        return self.diagnosis is not None
+
+    @property
+    def tone(self) -> str:
+        if self.outcome.result in ("different", "failed") or self.outcome.speed == "slower":
+            return "bad"
+        return "good" if self.outcome.result == "same" and self.outcome.speed == "faster" else "plain"
+
+    @property
+    def headline(self) -> str:
+        outcome, speedup = self.outcome, self.outcome.speedup
+        if outcome.result != "same":
+            return outcome.result.capitalize()
+        if speedup is None:
+            return "No gain found" if self.is_search else "Same"
+        words = {
+            "faster": f"{speedup.estimate:.2f}x faster",
+            "slower": f"{1 / speedup.estimate:.2f}x slower",
+            "no_change": "Same, at the same speed",
+            "inconclusive": "Same, at a speed too close to call",
+        }
+        return words[speedup.speed]
+
+    @property
+    def why(self) -> list[str]:
+        outcome, speedup, measured = self.outcome, self.outcome.speedup, self.outcome.measurement
+        lines = []
+        if outcome.result != "same":
+            lines.append(Verdict(result=outcome.result, level=None, checks=outcome.checks).reason + ".")
+        elif outcome.level:
+            lines.append(f"The candidate {_LEVELS[outcome.level]}.")
+        else:
+            lines.append(f"After {count(len(self.trials), 'trial')}, your command stays as it is.")
+        if speedup and measured:
+            lines.append(
+                f"Its speedup is {speedup.low:.2f}x to {speedup.high:.2f}x with 95% confidence, from "
+                f"{count(len(measured.pair_speedups), 'fresh pair')} of runs: an update takes "
+                f"{duration(measured.update_seconds[1])} against {duration(measured.update_seconds[0])}."
+            )
+        if measured and outcome.speed == "faster" and (measured.break_even_updates or 0) > 1:
+            lines.append(
+                f"It starts more slowly, and is ahead after {count(measured.break_even_updates or 0, 'update')}."
+            )
+        if gaps := [check.name for check in outcome.checks if self.status(check) == "not covered"]:
+            lines.append(f"Not covered: {', '.join(gaps)}.")
+        if waived := [check.name for check in outcome.checks if check.waived]:
+            lines.append(f"Waived, and so not checked: {', '.join(waived)}.")
+        return [*lines, *outcome.notes]
+
+    @property
+    def next_step(self) -> str:
+        if not (self.is_search and self.outcome.changes):
+            return ""
+        return "Run `outpace apply` to write the patch, then:" if self.outcome.files else "Run:"
+
+    @staticmethod
+    def status(check: Check) -> str:
+        if check.status == "unchecked" and (check.waived or not check.required):
+            return "waived" if check.waived else "not covered"
+        return _STATUSES[check.status]
+
+    @staticmethod
+    def change_row(change: Change) -> tuple[str, str, str, str]:
+        place = change.passed_as + (f" in {change.file}" if change.file else "")
+        before = "unset" if change.before is None else str(change.before)
+        return place, before, str(change.after), f"{change.gain:.2f}x" if change.gain else ""
+
+    @property
+    def before_and_after(self) -> list[tuple[str, str, str]]:
+        measured = self.outcome.measurement
+        if measured is None:
+            return []
+        rows = [
+            ("Update", *map(duration, measured.update_seconds)),
+            ("Start-up", *map(duration, measured.startup_seconds)),
+            ("Peak memory", *map(size, measured.peak_bytes)),
+        ]
+        if measured.first_startup_seconds:
+            rows.insert(2, ("First start, filling caches", "", duration(measured.first_startup_seconds)))
+        if self.diagnosis and self.diagnosis.mfu:
+            work = self.diagnosis.mfu * self.diagnosis.update_seconds
+            rows.append(("MFU", *(f"{work / seconds:.1%}" for seconds in measured.update_seconds)))
+        return [(name, before, after) for name, before, after in rows]
+
+    @property
+    def cost_rows(self) -> Rows:
+        rows = []
+        for purpose in dict.fromkeys(cost.purpose for cost in self.costs):
+            costs = [cost for cost in self.costs if cost.purpose == purpose]
+            failed = [cost.seconds for cost in costs if cost.failed]
+            lost = f", of which {duration(sum(failed))} in {len(failed)} that failed" if failed else ""
+            rows.append((f"{purpose.capitalize()} ({len(costs)})", duration(sum(c.seconds for c in costs)) + lost))
+        return [*rows, ("All", duration(sum(cost.seconds for cost in self.costs)))]
+
+    @property
+    def provenance(self) -> Rows:
+        rows = [("Baseline", self.setup.job.command), ("Isolation", _ISOLATIONS[self.setup.isolation])]
+        versions = {"outpace": self.setup.outpace_version}
+        if machine := self.outcome.machine:
+            rows.append(("Device", f"{machine.device_name}, {count(machine.ranks, 'rank')}"))
+            versions |= machine.versions
+        return [*rows, ("Versions", ", ".join(f"{name} {version}" for name, version in versions.items()))]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "format": 1,
+            **self.outcome.model_dump(mode="json"),
+            "report": str(self.path),
+            "baseline_command": self.setup.job.command,
+            "isolation": self.setup.isolation,
+            "sources": self.setup.sources,
+            "trials": [trial.model_dump(mode="json") for trial in self.trials],
+            "cost_seconds": sum(cost.seconds for cost in self.costs),
+        }
+
+
+def diagnosis_rows(found: Diagnosis) -> Rows:
+    speed = f"{found.samples_per_second:,.1f} samples a second"
+    rows = [
+        ("Update", f"{duration(found.update_seconds)}, after {duration(found.startup_seconds)} of start-up"),
+        (
+            "Time in",
+            ", ".join(f"{p} {share:.0%}" for p, share in found.phase_shares.items() if share >= 0.005),
+        ),
+        ("Peak memory", size(found.peak_bytes) + (" a rank" if found.machine.ranks > 1 else "")),
+        (
+            "Throughput",
+            f"{found.tokens_per_second:,.0f} tokens a second, {speed}" if found.tokens_per_second else speed,
+        ),
+        ("Model", f"{found.parameters:,} parameters, computing in {found.dtype}"),
+    ]
+    if found.mfu and found.peak_flops:
+        peak = f"{found.peak_flops / 1e12:.3g} TFLOP/s"
+        source = "the datasheet's peak" if found.peak_source == "datasheet" else "a measured matmul peak"
+        rows.append(("MFU", f"{found.mfu:.1%} of {source} of {peak}"))
+    return [
+        *rows,
+        (
+            "Noise",
+            f"about {found.noise:.1%} between identical runs; a gain of {found.detectable_gain:.0%} can be shown",
+        ),
+        ("Repeats", "yes, bit for bit" if found.repeats == "bitwise" else "yes, up to rounding"),
+    ]

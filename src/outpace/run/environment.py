@@ -1,0 +1,60 @@
+"""The environment of a trial: trackers off, the harness's keys out, caches where the job expects them."""
+
+import getpass
+import os
+import tempfile
+from pathlib import Path
+
+_TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "debug",
+    "COMET_MODE": "offline",
+    "COMET_START_ONLINE": "0",
+    "CLEARML_OFFLINE_MODE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+_MODEL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
+_CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
+
+
+def inherited(overrides: dict[str, str]) -> dict[str, str]:
+    kept = {k: v for k, v in os.environ.items() if k not in _MODEL_KEYS and not k.startswith("OUTPACE_")}
+    return {"PYTHONHASHSEED": "0", "TORCHINDUCTOR_CACHE_DIR": _compile_cache(), **kept, **overrides}
+
+
+def for_trial(overrides: dict[str, str], scratch: Path) -> dict[str, str]:
+    private = {"TMPDIR": str(scratch / "tmp"), "MLFLOW_TRACKING_URI": f"sqlite:///{scratch}/mlflow.db"}
+    return {**inherited(overrides), **_TRACKERS_OFF, **private}
+
+
+def caches(environment: dict[str, str], protected: list[Path]) -> list[Path]:
+    """Download and compile caches, which trials share. All of `~/.cache` would be too much: checkpoints live there."""
+    home = Path.home()
+    base = Path(environment.get("XDG_CACHE_HOME") or home / ".cache")
+    folders = [
+        environment.get("HF_HOME") or base / "huggingface",
+        environment.get("TORCH_HOME") or base / "torch",
+        environment["TORCHINDUCTOR_CACHE_DIR"],
+        *(environment[name] for name in _CACHE_VARIABLES if environment.get(name)),
+    ]
+    optional = [base / "torch_extensions", home / ".triton", home / ".nv"]
+    usable = []
+    for folder in [Path(folder).expanduser().resolve() for folder in [*folders, *filter(Path.is_dir, optional)]]:
+        # One inside the project is covered by its workspace, and creating it would touch the user's tree.
+        if not any(path.is_relative_to(folder) or folder.is_relative_to(path) for path in protected):
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except OSError:
+                continue
+            usable.append(folder)
+    return usable
+
+
+def _compile_cache() -> str:
+    """torch's own default, named here because a trial's TMPDIR is private."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = f"uid_{os.getuid()}"
+    return os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")

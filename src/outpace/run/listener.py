@@ -1,0 +1,73 @@
+"""The harness's end of the channel."""
+
+import contextlib
+import json
+import os
+import secrets
+import selectors
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Event = dict[str, Any]
+_LONGEST_SOCKET_PATH = 100
+
+
+@dataclass(eq=False)
+class Connection:
+    stream: socket.socket
+    trusted: bool = False
+    pending: bytearray = field(default_factory=bytearray)
+
+    def send(self, order: str, **fields: Any) -> None:
+        with contextlib.suppress(OSError):  # the wait that follows notices a dead rank
+            self.stream.sendall(json.dumps({"order": order, **fields}).encode() + b"\n")
+
+
+class Listener:
+    def __init__(self, scratch: Path, host: str | None = None) -> None:
+        """With `host`, listen by TCP, which ranks on other nodes can reach."""
+        self.token = secrets.token_hex(16)
+        path = scratch / "channel"
+        if host is None and len(os.fsencode(path)) < _LONGEST_SOCKET_PATH:
+            self._server = socket.create_server(str(path), family=socket.AF_UNIX, backlog=4096)
+        else:
+            self._server = socket.create_server((host or "127.0.0.1", 0), backlog=4096)
+        self.address = self._server.getsockname()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._server, selectors.EVENT_READ)
+
+    def poll(self, seconds: float) -> Iterator[tuple[Connection, Event]]:
+        """The events that arrive next. A connection's last is `closed`."""
+        for key, _ in self._selector.select(seconds):
+            if key.data is None:
+                stream, _ = self._server.accept()
+                self._selector.register(stream, selectors.EVENT_READ, Connection(stream))
+            else:
+                yield from ((key.data, event) for event in self._read(key.data))
+
+    def _read(self, connection: Connection) -> Iterator[Event]:
+        try:
+            chunk = connection.stream.recv(1 << 20)
+        except OSError:
+            chunk = b""
+        connection.pending += chunk
+        lines: list[bytearray] = []
+        if b"\n" in chunk:
+            *lines, connection.pending = connection.pending.split(b"\n")
+        if lines and not connection.trusted:
+            connection.trusted = self.token.encode() in lines.pop(0)
+            chunk = chunk if connection.trusted else b""
+        if connection.trusted:
+            yield from map(json.loads, lines)
+        if not chunk or (not connection.trusted and len(connection.pending) > 1000):
+            self._selector.unregister(connection.stream)
+            connection.stream.close()
+            yield {"event": "closed"}
+
+    def close(self) -> None:
+        for key in list(self._selector.get_map().values()):
+            (key.data.stream if key.data else self._server).close()
+        self._selector.close()

@@ -1,0 +1,74 @@
+"""Finds, freezes and ends a launch's processes. Workers leave their group, so a tag in the environment marks them."""
+
+import contextlib
+import shutil
+import signal
+import stat
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+TAG = "OUTPACE_TAG"
+
+
+def tagged(prefix: str) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.environ().get(TAG, "").startswith(prefix):
+                found.append(process)
+    return found
+
+
+def with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
+    """A child may have cleared its environment."""
+    family = set(processes)
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if process.parent() not in family:
+                family.update(process.children(recursive=True))
+    return sorted(family, key=lambda process: process.pid)
+
+
+def send(processes: list[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def reap(prefix: str) -> None:
+    give_up = time.monotonic() + 30
+    while (processes := with_descendants(tagged(prefix))) and time.monotonic() < give_up:
+        send(processes, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def activity(processes: list[psutil.Process]) -> tuple[float, int]:
+    """Processor seconds used and bytes moved so far."""
+    seconds, moved = 0.0, 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error, AttributeError):  # macOS counts no bytes
+            seconds += sum(process.cpu_times()[:4])
+            counters = process.io_counters()
+            moved += counters.read_chars + counters.write_chars
+    return seconds, moved
+
+
+def remove_tree(folder: Path) -> None:
+    """An overlay's work folder, and whatever a job made, may deny its owner entry."""
+    shutil.rmtree(folder, ignore_errors=True)
+    pending = [folder] if folder.exists() else []
+    while pending:
+        with contextlib.suppress(OSError):
+            (current := pending.pop()).chmod(stat.S_IRWXU)
+            pending += [child for child in current.iterdir() if child.is_dir() and not child.is_symlink()]
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    # The guardian: its input closes when the harness ends, however that happens.
+    sys.stdin.buffer.read()
+    reap(sys.argv[1])
+    remove_tree(Path(sys.argv[2]))

@@ -1,0 +1,37 @@
+"""What every kind of isolation is given, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Request:
+    project: Path
+    scratch: Path
+    """An empty folder of this launch's own."""
+    files: dict[str, bytes | None]
+    """What the launch must see changed in the project."""
+    caches: list[Path]
+    outputs: list[Path]
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    folder: Path
+    """Where the job starts."""
+    writable: list[Path]
+    prefix: list[str] = field(default_factory=list)
+    confine: Callable[[], None] | None = None
+    """Called in the child, between fork and exec."""
+
+
+def write_files(root: Path, request: Request) -> None:
+    for name, content in request.files.items():
+        if content is not None:
+            target, original = root / name, request.project / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            target.write_bytes(content)
+            if original.is_file():
+                target.chmod(original.stat().st_mode | 0o200)

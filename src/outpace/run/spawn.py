@@ -1,0 +1,109 @@
+"""Starts one variant's process in its sandbox, with the probe on its path."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from outpace.job import layout, shell
+from outpace.job.variant import Variant
+from outpace.run import environment, processes
+from outpace.run.failure import LaunchFailed
+from outpace.run.listener import Listener
+from outpace.run.sandbox import Request, Sandbox
+from outpace.run.workspace import ISOLATIONS, Workspace
+
+_PROBE_PATH = "OUTPACE_PROBE_PATH"
+
+
+@dataclass(frozen=True)
+class Mode:
+    """What the probe does. The default is a timed run."""
+
+    audit: bool = False
+    describe: bool = False
+    perturbation: float = 0.0
+    fixed_dropout: bool = False
+
+
+def spawn(
+    workspace: Workspace, request: Request, variant: Variant, mode: Mode, listener: Listener, tag: str
+) -> tuple[subprocess.Popen[bytes], Sandbox]:
+    variant = _keeping_the_probe(workspace.project, variant)
+    command = variant.command.with_secrets()
+    variables = environment.for_trial(command.environment, request.scratch)
+    caches = environment.caches(variables, [workspace.project, *workspace.outputs])
+    sandbox = ISOLATIONS[workspace.isolation].prepare(replace(request, files=variant.files, caches=caches))
+    copied = sandbox.folder != workspace.project
+    config = {
+        **asdict(mode),
+        "address": listener.address,
+        "token": listener.token,
+        "project": str(workspace.project),
+        "copy": str(sandbox.folder) if copied else None,
+        "patched": list(variant.files),
+        "writable": [*map(str, sandbox.writable), "/dev", "/proc"],
+        "diverted": str(request.scratch / "diverted"),
+    }
+    paths = [str(workspace.probe_folder), *filter(None, [variables.get("PYTHONPATH")])]
+    variables |= {
+        "OUTPACE_PROBE": json.dumps(config),
+        _PROBE_PATH: paths[0],
+        "PYTHONPATH": os.pathsep.join(paths),
+        "PWD": str(sandbox.folder),
+        processes.TAG: tag,
+    }
+    # The two sides of a pair are alive at once, and would both take torchrun's default port.
+    variables.setdefault("PET_MASTER_PORT", str(_free_port()))
+    words = [_into_copy(word, workspace.project, sandbox.folder, variant) for word in command.words]
+    _require_program(words[0], sandbox.folder, variables, variant)
+    try:
+        process = subprocess.Popen(
+            [*sandbox.prefix, *words],
+            cwd=sandbox.folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=sandbox.confine,
+        )
+    except OSError as error:
+        raise LaunchFailed("missing", f"`{words[0]}` cannot be started: {error.strerror}") from None
+    with contextlib.suppress(OSError):  # a trial that takes all memory dies before anything of the user's
+        Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")
+    return process, sandbox
+
+
+def _keeping_the_probe(project: Path, variant: Variant) -> Variant:
+    """A launch script's `export PYTHONPATH=.` would drop the probe."""
+    words, files = list(variant.command.words), dict(variant.files)
+    if (inline := layout.inline_script_index(words)) is not None:
+        words[inline] = shell.keep_on_python_path(words[inline], _PROBE_PATH)
+    elif script := layout.wrapped_script(project, variant.command):
+        text = (files.get(script) or (project / script).read_bytes()).decode("utf-8", "surrogateescape")
+        if (kept := shell.keep_on_python_path(text, _PROBE_PATH)) != text:
+            files[script] = layout.encode(kept)
+    return Variant(variant.command.model_copy(update={"words": tuple(words)}), files)
+
+
+def _into_copy(word: str, project: Path, folder: Path, variant: Variant) -> str:
+    """A changed script that is named by its absolute path has to run from the workspace."""
+    name = layout.project_file(project, word) if word.startswith("/") else None
+    return str(folder / name) if name and name in variant.files else word
+
+
+def _require_program(program: str, folder: Path, variables: dict[str, str], variant: Variant) -> None:
+    path = str(folder / program) if os.sep in program else program
+    if not shutil.which(path, path=variables.get("PATH")) and os.path.normpath(program) not in variant.files:
+        problem = "is not executable" if (folder / program).is_file() else "was not found"
+        raise LaunchFailed("missing", f"`{program}` {problem}")
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])

@@ -1,0 +1,104 @@
+"""The place where a run's launches happen: its isolation, its scratch space, and the guardian that cleans up."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import outpace.probe
+from outpace.errors import OutpaceError
+from outpace.run import bubblewrap, copy, landlock, processes
+from outpace.run.sandbox import Request, Sandbox
+
+
+@dataclass(frozen=True)
+class Isolation:
+    works: Callable[[Request], bool]
+    prepare: Callable[[Request], Sandbox]
+
+
+ISOLATIONS = {
+    "bubblewrap": Isolation(bubblewrap.works, bubblewrap.prepare),
+    "landlock": Isolation(landlock.works, landlock.prepare),
+    "copy": Isolation(lambda request: True, copy.prepare),
+}
+UNPROTECTED = (
+    "Neither bubblewrap nor Landlock works here, so Outpace cannot guarantee that a trial leaves your files "
+    "alone: native code that writes by absolute path, or through a link, could overwrite a checkpoint."
+)
+
+
+@dataclass
+class Workspace:
+    project: Path
+    scratch: Path
+    tag: str
+    isolation: str = "copy"
+    outputs: list[Path] = field(default_factory=list)
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    @property
+    def probe_folder(self) -> Path:
+        return self.scratch / "probe"
+
+    def new_request(self) -> Request:
+        scratch = self.scratch / str(next(self._numbers))
+        (scratch / "tmp").mkdir(parents=True)
+        return Request(self.project, scratch, {}, [], self.outputs)
+
+    def allow_outputs(self, folders: list[str]) -> None:
+        wanted = [(self.project / os.path.expanduser(folder)).resolve() for folder in folders]
+        if self.isolation == "bubblewrap":
+            self.outputs = bubblewrap.usable_outputs(replace(self.new_request(), outputs=wanted))
+
+    def choose_isolation(self, wanted: str, consents: Callable[[str], bool]) -> None:
+        names = list(ISOLATIONS) if wanted == "auto" else [wanted]
+        name = next((name for name in names if ISOLATIONS[name].works(self.new_request())), None)
+        if name is None:
+            raise OutpaceError(f"{wanted} does not work on this machine.", "Leave --isolation out.")
+        if name == "copy" and wanted != "copy" and not consents(UNPROTECTED):
+            raise OutpaceError(
+                f"{UNPROTECTED} Nothing was run.",
+                "Install bubblewrap 0.11 or later, or accept the risk with `--isolation copy`.",
+            )
+        self.isolation = name
+
+
+@contextlib.contextmanager
+def open_workspace(project: Path) -> Iterator[Workspace]:
+    """The caller holds the project's lock, so any process with the project's tag is a stray."""
+    prefix = hashlib.sha256(os.fsencode(project) + os.uname().nodename.encode()).hexdigest()[:16]
+    processes.reap(prefix)
+    scratch = Path(tempfile.mkdtemp(prefix="outpace-", dir=_scratch_base(project))).resolve()
+    workspace = Workspace(project, scratch, f"{prefix}-{scratch.name}-")
+    guardian = subprocess.Popen(
+        [sys.executable, "-P", processes.__file__, workspace.tag, scratch],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        # A copy under another name, so that nothing else of the harness's environment is on the job's path.
+        package = workspace.probe_folder / "_outpace_probe"
+        shutil.copytree(Path(outpace.probe.__file__).parent, package, copy_function=shutil.copyfile)
+        package.chmod(0o700)
+        (package / "sitecustomize.py").rename(workspace.probe_folder / "sitecustomize.py")
+        yield workspace
+    finally:
+        guardian.communicate()
+
+
+def _scratch_base(project: Path) -> Path:
+    """An overlay's upper folder may not lie inside the folder that it covers."""
+    for base in map(Path, (tempfile.gettempdir(), "/tmp", "/var/tmp")):
+        if os.access(base, os.W_OK) and not base.resolve().is_relative_to(project):
+            return base
+    raise OutpaceError(f"No temporary folder lies outside {project}.", "Run Outpace in the job's own folder.")

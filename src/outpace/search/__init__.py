@@ -1,0 +1,1 @@
+"""Private. Chooses the next candidate. Pure ask and tell."""

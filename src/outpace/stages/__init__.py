@@ -1,0 +1,1 @@
+"""Private. The five stages: init, doctor, search, report, apply."""

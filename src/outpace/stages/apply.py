@@ -1,0 +1,105 @@
+"""Stage 5: hand over exactly what was measured, or take it back."""
+
+import os
+import shutil
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from outpace.errors import OutpaceError
+from outpace.job import git, variant
+from outpace.journal.records import Outcome, Setup
+from outpace.journal.store import STATE, Journal
+from outpace.stages.session import require_unchanged
+
+
+class Applied(BaseModel):
+    command: str
+    files: list[str] = []
+    branch: str | None = None
+
+
+class _Receipt(BaseModel):
+    """Written before any file changes, so that an interrupted apply can be undone or finished."""
+
+    run: int
+    applied: Applied
+    original_command: str
+    hashes: dict[str, tuple[str, str]] = {}
+    """Before and after."""
+    commit: str | None = None
+
+
+def apply(project: Path, journal: Journal, branch: str | None) -> Applied:
+    run = journal.latest("optimize", holding="outcome")
+    if run is None:
+        raise OutpaceError("No search has finished in this folder.", "Run `outpace optimize -- COMMAND` first.")
+    setup, outcome = run.require("setup", Setup), run.require("outcome", Outcome)
+    if not outcome.changes:
+        return Applied(command=outcome.command)
+    earlier = _read_receipt(project)
+    if earlier and earlier.run == run.id and earlier.hashes:
+        undo(project)  # then every file is in one known state, however far the last apply came
+    require_unchanged(project, setup)
+    choice = {change.name: change.after for change in outcome.changes if change.after is not None}
+    files = {name: content or b"" for name, content in variant.build(project, setup.job, choice).files.items()}
+    if {name: variant.sha256(content) for name, content in files.items()} != outcome.files:
+        raise OutpaceError("The patch is no longer the one that was measured.", "Run `outpace optimize` again.")
+    applied = Applied(command=outcome.command, files=sorted(files), branch=branch)
+    receipt = _Receipt(run=run.id, applied=applied, original_command=setup.job.launch.text())
+    if branch:
+        assert outcome.speedup is not None
+        message = f"Speed up training {outcome.speedup.estimate:.2f}x\n\nMeasured with:\n\n    {outcome.command}\n"
+        receipt.commit = git.commit_to_new_branch(project, branch, files, list(setup.sources), message)
+        _write_receipt(project, receipt, {})
+    else:
+        receipt.hashes = {name: (setup.sources[name], outcome.files[name]) for name in files}
+        _write_receipt(project, receipt, {setup.sources[name]: (project / name).read_bytes() for name in files})
+        for name, content in files.items():
+            _replace(project / name, content)
+    return applied
+
+
+def undo(project: Path) -> Applied:
+    receipt = _read_receipt(project)
+    if receipt is None:
+        raise OutpaceError("Nothing was applied here, so there is nothing to undo.", "See `outpace report`.")
+    now = variant.hashes(project, list(receipt.hashes))
+    if edited := [name for name, known in receipt.hashes.items() if now[name] not in known]:
+        raise OutpaceError(
+            f"{', '.join(edited)} changed since it was applied, and undoing would lose that edit.",
+            "Take the patch out by hand: `outpace report` shows it.",
+        )
+    for name, (before, _) in receipt.hashes.items():
+        _replace(project / name, (_undo_folder(project) / before).read_bytes())
+    if receipt.applied.branch and receipt.commit:
+        git.delete_branch(project, receipt.applied.branch, receipt.commit)
+    (_undo_folder(project) / "receipt.json").unlink()
+    return receipt.applied.model_copy(update={"command": receipt.original_command})
+
+
+def _undo_folder(project: Path) -> Path:
+    return project / STATE / "undo"
+
+
+def _read_receipt(project: Path) -> _Receipt | None:
+    content = variant.content_of(_undo_folder(project) / "receipt.json")
+    return _Receipt.model_validate_json(content) if content else None
+
+
+def _write_receipt(project: Path, receipt: _Receipt, originals: dict[str, bytes]) -> None:
+    _undo_folder(project).mkdir(mode=0o700, exist_ok=True)
+    for name, content in {**originals, "receipt.json": receipt.model_dump_json().encode()}.items():
+        _replace(_undo_folder(project) / name, content)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.outpace")
+    try:
+        partial.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, partial)
+        os.replace(partial, path)
+    except OSError as error:
+        raise OutpaceError(f"Cannot write {path}: {error.strerror}.", "Mend that, then apply or undo again.") from None

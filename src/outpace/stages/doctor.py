@@ -1,0 +1,37 @@
+"""Stage 2: run the baseline, and find out whether and how well it can be judged."""
+
+from outpace.diagnose.diagnosis import Diagnosis
+from outpace.errors import UnobservableError
+from outpace.job import variant
+from outpace.journal.records import Setup
+from outpace.units import duration, size
+from outpace.workloads.context import Context
+from outpace.workloads.training.training import Training
+
+
+def doctor(context: Context) -> tuple[Training, Diagnosis]:
+    project, run = context.workspace.project, context.run
+    setup = run.require("setup", Setup)
+    for (
+        name,
+        setting,
+    ) in setup.job.settings.items():  # a setting that cannot be written fails before any launch
+        variant.build(project, setup.job, {name: [*setting.values, setting.current or 1][0]})
+    training = Training(context, setup.job, variant.build(project, setup.job, {}), setup.options)
+    diagnosis, verdict = training.examine()
+    setup.sources = variant.hashes(project, training.imported_sources()) | setup.sources
+    run.put("setup", setup)
+    if verdict.result != "same":
+        blocking = next(check for check in verdict.checks if check.blocks)
+        step = f"Go on without that check with `--waive {blocking.name}`."
+        raise UnobservableError(
+            f"The job cannot be judged. {verdict.reason}.",
+            step if blocking.status == "unchecked" else "Make two runs of the job give the same numbers.",
+        )
+    run.put("diagnosis", diagnosis)
+    run.put("verdict", verdict, "baseline")
+    context.progress.done(
+        f"baseline: {duration(diagnosis.update_seconds)} an update, {size(diagnosis.peak_bytes)}, "
+        f"noise {diagnosis.noise:.1%}, isolated by {setup.isolation}"
+    )
+    return training, diagnosis

@@ -1,0 +1,76 @@
+"""Stage 1: find out what the job is, and what may change."""
+
+from pathlib import PurePath
+
+from outpace.errors import OutpaceError
+from outpace.job import discovery, outputs, yaml_file
+from outpace.job.command import Command
+from outpace.job.facts import Description, Facts
+from outpace.job.layout import Layout
+from outpace.job.spec import Job
+from outpace.job.variant import Variant
+from outpace.run.failure import LaunchFailed
+from outpace.run.launch import Limits
+from outpace.stages.session import Session
+from outpace.units import count, parse_seconds
+from outpace.workloads.training import audits
+
+
+def init(session: Session, command: Command, force: bool) -> tuple[Job, OutpaceError | None]:
+    """Write `outpace.yaml`. A job that cannot run here, on a login node say, gets what its command shows."""
+    path = session.project / yaml_file.NAME
+    if path.exists() and not force:
+        raise OutpaceError(f"{yaml_file.NAME} exists already.", "Edit it, or replace it with `init --force`.")
+    problem = None
+    try:
+        job = _ask_the_job(session, command, Job())
+    except LaunchFailed as failure:
+        if failure.cause == "missing":
+            raise
+        problem = failure.as_error(1)
+        job = discovery.discover(Facts(Layout.of(session.project, command), Description()))
+    path.write_text(yaml_file.text(job), encoding="utf-8")
+    return job, problem
+
+
+def job_for(session: Session, command: Command | None) -> Job:
+    """The job in `outpace.yaml` if that is the one meant, else what `init` would write."""
+    path = session.project / yaml_file.NAME
+    written = yaml_file.read(path) if path.exists() else Job()
+    if command is None and not written.command:
+        raise OutpaceError(
+            f"No command was given, and no {yaml_file.NAME} here has one.",
+            "Put it after `--`, as in: outpace optimize -- python train.py",
+        )
+    if command is None or (written.command and written.launch == command):
+        return written
+    if written.settings and not written.command:
+        return written.model_copy(update={"command": command.text()})
+    if written.command:
+        session.progress.done(f"{yaml_file.NAME} is for another command, so its settings are not used")
+    job = _ask_the_job(session, command, written)
+    locks = written.locked
+    held = {*locks.model, *locks.data, *locks.optimizer}
+    free = {n: s for n, s in job.settings.items() if s.spelling not in held and not locks.holds(s.file or "")}
+    # Micro-batch and accumulation change together or not at all.
+    lost = {s.balances for n, s in job.settings.items() if n not in free} | (job.settings.keys() - free.keys())
+    job.settings = {n: s for n, s in free.items() if n not in lost and (not s.balances or s.balances not in lost)}
+    job.locked.files, job.timeout, job.outputs = (
+        locks.files,
+        written.timeout,
+        [*written.outputs, *job.outputs],
+    )
+    return job
+
+
+def _ask_the_job(session: Session, command: Command, written: Job) -> Job:
+    session.protect_outputs(Layout.of(session.project, command), written.outputs)
+    session.progress.doing("running the job to its first update")
+    limits = Limits(parse_seconds(written.timeout), session.deadline)
+    description = audits.describe(session.workspace, Variant(command), limits)
+    entry = PurePath(description.arguments[0]).name if description.arguments else None
+    facts = Facts(Layout.of(session.project, command, entry), description)
+    outputs.refuse_remote(facts)
+    job = discovery.discover(facts)
+    session.progress.done(f"found {count(len(job.settings), 'setting')}: {', '.join(job.settings) or 'none'}")
+    return job

@@ -1,0 +1,18 @@
+"""Stage 4: write a run's report, from the journal alone."""
+
+import json
+from pathlib import Path
+
+from outpace.journal.store import STATE, Run
+from outpace.report import pages
+from outpace.report.view import View
+
+
+def report(project: Path, run: Run) -> View:
+    folder = project / STATE / "runs" / str(run.id)
+    view = View.of(run, folder / "report.html")
+    folder.mkdir(parents=True, exist_ok=True)
+    view.path.write_text(pages.html(view), encoding="utf-8", errors="replace")
+    view.path.with_suffix(".md").write_text(pages.markdown(view), encoding="utf-8", errors="replace")
+    view.path.with_suffix(".json").write_text(json.dumps(view.as_json(), indent=2) + "\n")
+    return view

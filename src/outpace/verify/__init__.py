@@ -1,0 +1,1 @@
+"""Private. Evidence in, verdict out. Pure."""

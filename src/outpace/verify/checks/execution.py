@@ -1,0 +1,43 @@
+"""Did the candidate run, with finite values, inside its memory?"""
+
+import numpy as np
+
+from outpace.units import count, size
+from outpace.verify.case import Case
+from outpace.verify.evidence import Audit, unpack
+from outpace.verify.verdict import Finding
+
+
+def completes(case: Case) -> Finding:
+    for runs in (case.real, case.compared):
+        if runs.candidate.failure:
+            return "fail", f"the candidate {runs.candidate.failure}"
+    stale = [name for name in case.terms.changed_files if case.real.candidate.sources.get(name) is False]
+    if stale:
+        return "fail", f"the job imported the original {stale[0]}, not the changed one"
+    return "pass", f"ran {count(case.real.candidate.length, 'update')}"
+
+
+def finite(case: Case) -> Finding:
+    found = first_non_finite(case.real.candidate)
+    return ("fail", found) if found else ("pass", "every loss, gradient and weight is finite")
+
+
+def first_non_finite(audit: Audit) -> str | None:
+    for index in range(audit.length):
+        for update in (rank.updates[index] for rank in audit.ranks):
+            if not np.isfinite(update.losses).all():
+                return f"the loss is not finite at update {index + 1}"
+            for kind, fingerprints in (("gradient", update.gradients), ("value", update.weights)):
+                for name, packed in fingerprints.items():
+                    if not np.isfinite(unpack(packed)[0]):
+                        return f"the {kind} of {name} is not finite at update {index + 1}"
+    return None
+
+
+def memory(case: Case) -> Finding:
+    peak = max((pair.candidate.peak_bytes for pair in case.pairs), default=case.real.candidate.peak_bytes)
+    cap = case.terms.memory_cap_bytes
+    if cap is None:
+        return "not_applicable", f"no cap was set; the peak is {size(peak)}"
+    return "pass" if peak <= cap else "fail", f"the peak is {size(peak)}, against a cap of {size(cap)}"

@@ -1,0 +1,128 @@
+"""Are the same numbers computed?"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from outpace.units import count
+from outpace.verify import precision as formats
+from outpace.verify import tolerance
+from outpace.verify.case import Case, Runs
+from outpace.verify.evidence import Array, Audit, Rank
+from outpace.verify.tolerance import FACTOR, Drift, envelope, ratio
+from outpace.verify.verdict import Finding, within
+
+_Table = Callable[[Rank, list[str], int], Array]
+
+
+def loss(case: Case) -> Finding:
+    runs = case.compared
+    if not any(update.losses for rank in runs.baseline.ranks for update in rank.updates):
+        return "unchecked", "no loss was seen: the job never calls `backward` on a scalar"
+    ours, moved, theirs = (a.losses()[: runs.length] for a in (runs.baseline, runs.perturbed, runs.candidate))
+    unit = formats.unit(runs.baseline, runs.candidate)
+    # A loss may be a difference of larger terms, and pass through zero.
+    allowed = FACTOR * np.maximum(envelope(np.abs(moved - ours)), unit * envelope(np.abs(ours)))
+    departed = ~(np.abs(theirs - ours) <= allowed)
+    if departed.any():
+        i = int(departed.argmax())
+        return "fail", f"at update {i + 1} the loss is {theirs[i]:.7g}, not {ours[i]:.7g} ± {allowed[i]:.1e}"
+    worst = ratio(np.abs(theirs - ours), np.abs(ours)).max()
+    return "pass", f"within {worst:.1e} of the baseline's over {count(runs.length, 'update')}{_masks(case)}"
+
+
+def gradients(case: Case) -> Finding:
+    return _compare(case, tolerance.gradients, "gradient")
+
+
+def weights(case: Case) -> Finding:
+    return _compare(case, tolerance.weight_updates, "weight update")
+
+
+def _compare(case: Case, table: _Table, noun: str) -> Finding:
+    runs = case.compared
+    unit = formats.unit(runs.baseline, runs.candidate)
+    drifts = []
+    for ranks in zip(runs.baseline.ranks, runs.perturbed.ranks, runs.candidate.ranks, strict=False):
+        names = [name for name, parameter in ranks[0].parameters.items() if parameter.trainable]
+        ours, moved, theirs = (table(rank, names, runs.length) for rank in ranks)
+        drifts.append(Drift.of(names, ours, moved, theirs, unit))
+    for number, drift in enumerate(drifts):
+        if drift.exceeded.any():
+            return "fail", _departure(drift, noun) + (f" (rank {number})" if number else "")
+    # Zero against zero, as in a warm-up's first update, is no evidence.
+    allowed, errors = drifts[0].typical(drifts[0].allowed), drifts[0].typical(drifts[0].error)
+    if not len(allowed):
+        return "unchecked", f"every {noun} of the baseline is zero"
+    if allowed.min() >= 1:
+        return "unchecked", f"two runs of the baseline differ too much to show a wrong {noun}"
+    return "pass", (
+        f"typical error {errors[0]:.1e} at first (allowed {allowed[0]:.1e}) and {errors[-1]:.1e} at the end "
+        f"(allowed {allowed[-1]:.1e}), over {count(len(drifts[0].names), 'tensor')}{_masks(case)}"
+    )
+
+
+def _departure(drift: Drift, noun: str) -> str:
+    index = int(drift.exceeded.any(axis=1).argmax())
+    column = int(np.nan_to_num(ratio(drift.error[index], drift.allowed[index]), nan=np.inf).argmax())
+    size, error, allowed = (values[index, column] for values in (drift.size, drift.error, drift.allowed))
+    by = f"by {error / size:.1e} of its size (allowed {allowed / size:.1e})" if size else "from zero"
+    share = f"{int(drift.exceeded[index].sum())} of {len(drift.names)} tensors differ"
+    return f"at update {index + 1} the {noun} of {drift.names[column]} differs {by}; {share}"
+
+
+def _masks(case: Case) -> str:
+    return ", with dropout made a fixed scaling on both sides" if case.fixed_dropout else ""
+
+
+def is_bitwise(runs: Runs) -> bool:
+    def numbers(audit: Audit) -> object:
+        return [[(sum(u.losses), u.gradients, u.weights) for u in r.updates[: runs.length]] for r in audit.ranks]
+
+    return numbers(runs.baseline) == numbers(runs.candidate)
+
+
+def precision(case: Case) -> Finding:
+    ours, theirs = (sorted(formats.census(audit)) for audit in (case.real.baseline, case.real.candidate))
+    if ours != theirs:
+        change = f"the candidate uses {', '.join(theirs)}, and the baseline {', '.join(ours)}"
+        allowed = within("precision", case.terms.allow)
+        return ("pass", change) if allowed else ("fail", f"{change}; `--allow precision` permits that")
+    if case.terms.allow == "bitwise" and not is_bitwise(case.real):
+        return "fail", "the numbers are not identical, which `--allow bitwise` asks for"
+    return "pass", f"both use {', '.join(ours)}"
+
+
+def replicas(case: Case) -> Finding:
+    baseline, candidate = case.real.baseline, case.real.candidate
+    if len(candidate.ranks) == 1:
+        return "not_applicable", "the job has one rank"
+    split = _first_disagreement(baseline)
+    if split:
+        return "not_applicable", "the baseline's ranks hold different weights; each is compared with its own"
+    if found := _first_disagreement(candidate):
+        return "fail", f"{found}: a gradient was not synchronised"
+    return "pass", f"{count(len(candidate.ranks), 'rank')} hold the same weights after every update"
+
+
+def _first_disagreement(audit: Audit) -> str | None:
+    for index in range(audit.length):
+        first = audit.ranks[0].updates[index].weights
+        for number, rank in enumerate(audit.ranks[1:], 1):
+            for name, packed in rank.updates[index].weights.items():
+                if packed != first.get(name):
+                    return f"after update {index + 1}, ranks 0 and {number} disagree on {name}"
+    return None
+
+
+def evaluation(case: Case) -> Finding:
+    runs = case.real
+    ours, theirs = (
+        sum(batch.evaluated for index in range(runs.length) for batch in audit.batches(index))
+        for audit in (runs.baseline, runs.candidate)
+    )
+    if ours != theirs:
+        return "fail", f"the candidate evaluates {count(theirs, 'sample')}, and the baseline {ours:,}"
+    if not ours:
+        return "not_applicable", "neither side evaluates in these updates"
+    return "pass", f"both evaluate {count(ours, 'sample')}"

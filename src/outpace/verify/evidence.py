@@ -1,0 +1,153 @@
+"""What the harness collects from a training job. The journal stores these, so fields are only ever added."""
+
+import base64
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+Array = NDArray[np.float64]
+Packed = str
+"""Little-endian float64 values, in base64."""
+
+
+def unpack(packed: Packed) -> Array:
+    return np.frombuffer(base64.b64decode(packed), dtype="<f8")
+
+
+class Record(BaseModel, ser_json_inf_nan="constants"):
+    pass
+
+
+class Row(NamedTuple):
+    """One sample's tokens. Its last run of equal values may be padding, so it is digested both ways."""
+
+    digest: str
+    length: int
+    last_value: int
+    stripped_digest: str
+    stripped_length: int
+
+
+class Batch(Record):
+    """All that one rank gave the model during one update."""
+
+    calls: int = 0
+    samples: int = 0
+    tokens: int = 0
+    evaluated: int = 0
+    """Samples run without gradients."""
+    inputs: list[Row] = []
+    labels: list[Row] = []
+    values: list[tuple[float, float, float]] = []
+    """For samples that are not tokens: the norm and two projections of each."""
+
+
+class Clip(Record):
+    kind: str
+    limit: float
+    norm: float | None
+
+
+class Rule(Record):
+    rule: str
+    values: dict[str, list[float]]
+    parameters: str
+    """A digest of the names that it applies to."""
+
+
+class Sample(Record):
+    """An update's light fingerprint."""
+
+    sampled_gradients: Packed
+    sampled_weights: Packed
+
+
+class Update(Sample):
+    batch: Batch
+    losses: list[float]
+    clips: list[Clip]
+    steps: list[Rule]
+    gradients: dict[str, Packed]
+    weights: dict[str, Packed]
+    initial: dict[str, Packed]
+    """Weights before their first step."""
+    phases: dict[str, float]
+    flops: int | None = None
+
+
+class Parameter(Record):
+    shape: list[int]
+    dtype: str
+    trainable: bool
+
+
+class Rank(Record):
+    updates: list[Update]
+    parameters: dict[str, Parameter]
+    dropout: dict[str, float]
+    first_step: int
+    random_forward: bool
+    autocast: list[str]
+    tf32: bool
+
+
+class Machine(Record):
+    device: str
+    device_name: str
+    ranks: int
+    threads: int
+    cores: int
+    versions: dict[str, str]
+
+
+class Audit(Record):
+    ranks: list[Rank] = []
+    """Empty when the run failed."""
+    failure: str | None = None
+    machine: Machine | None = None
+    peak_bytes: int = 0
+    sources: dict[str, bool] = {}
+    """The project's modules that were imported, and whether each came from the workspace."""
+    peak_flops: float | None = None
+    update_flops: int | None = None
+
+    @property
+    def length(self) -> int:
+        return min((len(rank.updates) for rank in self.ranks), default=0)
+
+    def batches(self, index: int) -> list[Batch]:
+        return [rank.updates[index].batch for rank in self.ranks]
+
+    def losses(self) -> Array:
+        """Each update's loss: summed over micro-batches, averaged over ranks."""
+        sums = [[sum(update.losses) for update in rank.updates[: self.length]] for rank in self.ranks]
+        return np.asarray(np.mean(sums, axis=0))
+
+
+class Turn(Record):
+    updates: int
+    seconds: float
+    inside_seconds: float
+    compiled: bool
+
+
+class Timed(Record):
+    """One side of a pair."""
+
+    startup_seconds: float
+    """From launch to the end of the warm-up."""
+    turns: list[Turn]
+    peak_bytes: int
+    samples: list[list[Sample]]
+    """By rank, then by update."""
+
+
+class Pair(Record):
+    baseline: Timed
+    candidate: Timed
+    candidate_first: bool
+    interleaved: bool
+    started_together: bool = False
+    """The sides shared the machine while they started, so their start-up times mean nothing."""

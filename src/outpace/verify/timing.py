@@ -1,0 +1,93 @@
+"""From pairs of timed runs to a speedup with an interval.
+
+The unit of replication is a fresh pair of processes, never an update: a process keeps its own speed (its
+memory layout, its place in the launch order) for as long as it lives.
+"""
+
+import math
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+from scipy.special import stdtrit
+
+from outpace.verify.evidence import Pair, Timed
+
+Speed = Literal["faster", "slower", "no_change", "inconclusive"]
+NO_CHANGE = 0.02
+
+# The numbers of pairs at which the answer is read, and the chance of a miss that each reading may spend.
+# They sum to 5%, so all the intervals hold together 95% of the time, wherever the measuring stops.
+LOOKS = {3: 0.012, 4: 0.010, 6: 0.012, 9: 0.008, 12: 0.008}
+
+
+class Speedup(BaseModel):
+    estimate: float
+    low: float
+    high: float
+
+    @property
+    def speed(self) -> Speed:
+        if self.low >= 1 - NO_CHANGE and self.high <= 1 + NO_CHANGE:
+            return "no_change"
+        return "faster" if self.low > 1 else "slower" if self.high < 1 else "inconclusive"
+
+    @property
+    def is_clear(self) -> bool:
+        """The direction is known, and the size to within a half or 3 points."""
+        reach = math.log(self.high / self.estimate)
+        return self.speed != "inconclusive" and reach <= max(0.03, abs(math.log(self.estimate)) / 2)
+
+
+def _steady(pair: Pair) -> list[int]:
+    """Turns in which a side compiled count as start-up, unless it keeps on compiling."""
+    turns = list(zip(pair.baseline.turns, pair.candidate.turns, strict=False))
+    calm = [index for index, (ours, theirs) in enumerate(turns) if not (ours.compiled or theirs.compiled)]
+    return calm if 2 * len(calm) > len(turns) else list(range(len(turns)))
+
+
+def update_seconds(pair: Pair, side: Timed) -> float:
+    """From the total, since periodic stalls are real cost."""
+    turns = [side.turns[index] for index in _steady(pair)]
+    return sum(turn.seconds for turn in turns) / sum(turn.updates for turn in turns)
+
+
+def startup_seconds(pair: Pair, side: Timed, warmup_updates: int) -> float:
+    """All the time that the steady rate does not explain."""
+    seconds = side.startup_seconds + sum(turn.seconds for turn in side.turns)
+    updates = warmup_updates + sum(turn.updates for turn in side.turns)
+    return max(0.0, seconds - updates * update_seconds(pair, side))
+
+
+def pair_speedup(pair: Pair) -> float:
+    return update_seconds(pair, pair.baseline) / update_seconds(pair, pair.candidate)
+
+
+def interval(speedups: list[float]) -> Speedup | None:
+    """A t interval on the logarithm, at the last look that was reached."""
+    look = max((pairs for pairs in LOOKS if pairs <= len(speedups)), default=None)
+    if look is None:
+        return None
+    logs = np.log(speedups[:look])
+    reach = float(stdtrit(look - 1, 1 - LOOKS[look] / 2) * logs.std(ddof=1) / math.sqrt(look))
+    middle = float(logs.mean())
+    return Speedup(estimate=math.exp(middle), low=math.exp(middle - reach), high=math.exp(middle + reach))
+
+
+def is_settled(speedups: list[float]) -> bool:
+    found = interval(speedups)
+    return len(speedups) >= max(LOOKS) or (len(speedups) in LOOKS and found is not None and found.is_clear)
+
+
+def noise(pair: Pair) -> float:
+    """From one pair of identical jobs, a rough standard deviation of a pair's speedup."""
+    logs = np.log([pair.baseline.turns[i].seconds / pair.candidate.turns[i].seconds for i in _steady(pair)])
+    scatter = float(logs.std(ddof=1)) / math.sqrt(len(logs)) if len(logs) > 1 else 0.0
+    return math.hypot(scatter, math.log(pair_speedup(pair)))
+
+
+def detectable_gain(pair_noise: float) -> float:
+    """The gain that the last look calls faster about four times in five."""
+    pairs = max(LOOKS)
+    reach = float(stdtrit(pairs - 1, 1 - LOOKS[pairs] / 2) + stdtrit(pairs - 1, 0.8)) / math.sqrt(pairs)
+    return max(NO_CHANGE, math.expm1(reach * pair_noise))

@@ -1,0 +1,116 @@
+"""Tolerances, measured by how far the perturbed baseline drifts from the baseline."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from outpace.verify.evidence import Array, Rank, Sample, unpack
+
+# A 16-projection distance is a chi variable: the ratio of two exceeds 5 about once in 40 million.
+# That covers a thousand parameters over a few hundred updates at a false-alarm rate under 1%, and the running
+# maximum and the pooled floor below only lower it.
+FACTOR = 5.0
+_LOOK_AHEAD = 2
+_FINGERPRINT = 17
+_EXPERT = re.compile(r"(experts?[._])\d+")
+
+
+def envelope(errors: Array) -> Array:
+    """The running maximum over updates, a little ahead: two runs need not start to drift on the same one."""
+    highest = np.maximum.accumulate(np.nan_to_num(errors, nan=0.0, posinf=0.0), axis=0)
+    return highest[np.minimum(np.arange(len(highest)) + _LOOK_AHEAD, len(highest) - 1)]
+
+
+def ratio(top: Array, bottom: Array) -> Array:
+    return np.asarray(np.divide(top, bottom, out=np.zeros(np.broadcast(top, bottom).shape), where=bottom > 0))
+
+
+def gradients(rank: Rank, names: list[str], length: int) -> Array:
+    """Projections by update and parameter. No gradient counts as a zero one."""
+    table = np.zeros((length, len(names), _FINGERPRINT))
+    for row, update in zip(table, rank.updates, strict=False):
+        for column, name in enumerate(names):
+            if name in update.gradients:
+                row[column] = unpack(update.gradients[name])
+    return table[..., 1:]
+
+
+def weight_updates(rank: Rank, names: list[str], length: int) -> Array:
+    table = np.zeros((length, len(names), _FINGERPRINT))
+    latest: dict[str, Array] = {}
+    for row, update in zip(table, rank.updates, strict=False):
+        latest |= {name: unpack(packed) for name, packed in update.initial.items()}
+        for column, name in enumerate(names):
+            if name in update.weights:
+                now = unpack(update.weights[name])
+                row[column], latest[name] = now - latest.get(name, now), now
+    return table[..., 1:]
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Lengths by update and parameter."""
+
+    names: list[str]
+    size: Array
+    error: Array
+    allowed: Array
+
+    @classmethod
+    def of(cls, names: list[str], baseline: Array, perturbed: Array, candidate: Array, unit: float) -> "Drift":
+        # Routing flips on rounding, which moves tokens between a layer's experts: judge them as one.
+        pooled = [_EXPERT.sub(r"\1*", name) for name in names]
+        groups = {name: index for index, name in enumerate(dict.fromkeys(pooled))}
+
+        def lengths(values: Array) -> Array:
+            squares = np.zeros((len(groups), len(values)))
+            np.add.at(squares, [groups[name] for name in pooled], np.square(values).sum(-1).T)
+            return np.asarray(np.sqrt(squares.T))
+
+        size, measured = lengths(baseline), lengths(perturbed - baseline)
+        shares = [np.median(row[row > 0]) if (row > 0).any() else 0.0 for row in ratio(measured, size)]
+        typical = np.maximum(envelope(np.array(shares)), unit)[:, None]
+        # A gradient that is zero in exact arithmetic is pure rounding noise, of any relative size.
+        noise = 2.0**-24 * np.linalg.norm(size, axis=1, keepdims=True)
+        allowed = FACTOR * np.maximum(envelope(measured), np.maximum(typical * size, noise))
+        return cls(list(groups), size, lengths(candidate - baseline), allowed)
+
+    @property
+    def exceeded(self) -> Array:
+        return np.asarray(~(self.error <= self.allowed))
+
+    def typical(self, values: Array) -> Array:
+        """For each update with any evidence, the median share of a parameter's own size."""
+        shares = ratio(values, self.size)
+        return np.array([np.median(row[size > 0]) for row, size in zip(shares, self.size, strict=True) if size.any()])
+
+
+def sample_errors(first: list[Sample], second: list[Sample]) -> Array | None:
+    """By update, how far two runs' sampled gradients and weight updates differ. None if they don't line up."""
+    length = min(len(first), len(second))
+    errors = np.zeros((length, 2))
+    for column, key in enumerate(("sampled_gradients", "sampled_weights")):
+        previous: tuple[Array, Array] | None = None
+        for index in range(length):
+            now = ours, theirs = unpack(getattr(first[index], key)), unpack(getattr(second[index], key))
+            if ours.shape != theirs.shape:
+                return None
+            if column:
+                before = previous if previous and previous[0].shape == ours.shape else now
+                ours, theirs, previous = ours - before[0], theirs - before[1], now
+            size = max(np.linalg.norm(ours), np.linalg.norm(theirs))
+            errors[index, column] = np.linalg.norm(ours - theirs) / size if size != 0 else 0.0
+    return errors
+
+
+def first_sample_departure(
+    first: list[Sample], second: list[Sample], baseline: Rank, perturbed: Rank, unit: float
+) -> int | None:
+    """The first update at which two runs' light fingerprints differ by more than rounding explains."""
+    errors, measured = sample_errors(first, second), sample_errors([*baseline.updates], [*perturbed.updates])
+    if errors is None or measured is None:
+        return 1
+    length = min(len(errors), len(measured))
+    departed = ~(errors[:length] <= FACTOR * np.maximum(envelope(measured), unit)[:length]).all(axis=1)
+    return int(departed.argmax()) + 1 if departed.any() else None

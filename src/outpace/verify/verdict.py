@@ -1,0 +1,55 @@
+"""Checks, and the verdict that they add up to."""
+
+from collections.abc import Collection
+from typing import Literal, get_args
+
+from pydantic import BaseModel
+
+Level = Literal["bitwise", "rounding", "precision"]
+Status = Literal["pass", "fail", "unchecked", "not_applicable"]
+Result = Literal["same", "different", "unproven", "failed"]
+Finding = tuple[Status, str]
+LEVELS: tuple[Level, ...] = get_args(Level)
+
+
+def within(level: Level, allowed: Level) -> bool:
+    return LEVELS.index(level) <= LEVELS.index(allowed)
+
+
+class Check(BaseModel):
+    name: str
+    layer: str
+    status: Status
+    detail: str
+    required: bool = True
+    """False for a check that could not run, where the change does not touch what it covers."""
+    waived: bool = False
+
+    @property
+    def blocks(self) -> bool:
+        return self.status == "fail" or (self.status == "unchecked" and self.required and not self.waived)
+
+
+class Verdict(BaseModel):
+    result: Result
+    level: Level | None
+    checks: list[Check]
+
+    @property
+    def reason(self) -> str:
+        blocking = sorted((c for c in self.checks if c.blocks), key=lambda check: check.status != "fail")
+        return f"{blocking[0].name}: {blocking[0].detail}" if blocking else ""
+
+
+def decide(checks: list[Check], level: Level, waived: Collection[str]) -> Verdict:
+    """A waiver excuses a check that could not run, never one that failed."""
+    checks = [c.model_copy(update={"waived": c.status == "unchecked" and c.name in waived}) for c in checks]
+    failed = {check.name for check in checks if check.status == "fail"}
+    if "completes" in failed:
+        return Verdict(result="failed", level=None, checks=checks)
+    if failed:
+        met = level if failed == {"precision"} else None
+        return Verdict(result="failed" if failed == {"memory"} else "different", level=met, checks=checks)
+    if any(check.blocks for check in checks):
+        return Verdict(result="unproven", level=None, checks=checks)
+    return Verdict(result="same", level=level, checks=checks)

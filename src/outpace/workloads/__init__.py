@@ -1,0 +1,1 @@
+"""Private. How each kind of work is run, and what evidence it gives."""

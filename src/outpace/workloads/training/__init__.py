@@ -1,0 +1,1 @@
+"""Private. Training jobs: audits, timed pairs and the judge that orders them."""
