@@ -8,7 +8,7 @@ class OutpaceError(Exception):
     result = "failed"
 
     def __init__(self, cause: str, next_step: str, output: str = "") -> None:
-        super().__init__(cause)
+        super().__init__(cause, next_step)
         self.cause = cause
         self.next_step = next_step
         self.output = output

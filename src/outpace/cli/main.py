@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from outpace.cli import apply, doctor, init, optimize, report, search, status
+from outpace.cli import apply, compare, doctor, init, optimize, report, search, status
 from outpace.errors import OutpaceError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
@@ -18,6 +18,7 @@ for command in (
     search.search,
     report.report,
     apply.apply,
+    compare.compare,
     status.status,
 ):
     # Whatever follows the job's first word is the job's, even without `--`.
@@ -67,7 +68,7 @@ def _fail(error: OutpaceError, exit_code: int) -> None:
     print(f"{quoted}{error.cause}\n{error.next_step}", file=sys.stderr)
     own_words = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
     if "--json" in own_words:
-        empty = dict.fromkeys(("level", "speed", "speedup", "report")) | {"checks": [], "changes": []}
+        empty: dict[str, object] = {"level": None, "speed": None, "speedup": None, "checks": [], "changes": []}
         problem = {"cause": error.cause, "next_step": error.next_step}
-        print(json.dumps({"format": 1, "result": error.result, **empty, "error": problem}))
+        print(json.dumps({"format": 1, "result": error.result, **empty, "report": None, "error": problem}))
     sys.exit(exit_code)

@@ -1,12 +1,12 @@
 """What the doctor found out about the baseline."""
 
 import math
-from typing import Any
 
 from pydantic import BaseModel
 
 from outpace.diagnose import peaks
 from outpace.verify import precision, timing, tolerance
+from outpace.verify.case import Runs
 from outpace.verify.evidence import Audit, Machine, Pair
 
 PHASES = ("data", "forward", "backward", "optimizer", "communication", "evaluation", "other")
@@ -47,7 +47,9 @@ def phase_shares(audit: Audit, warmup_updates: int) -> dict[str, float]:
     return {phase: value / total for phase, value in seconds.items()}
 
 
-def diagnose(audit: Audit, reference: Audit, pair: Pair, warmup_updates: int, **costs: Any) -> Diagnosis:
+def diagnose(runs: Runs, pair: Pair, warmup_updates: int) -> Diagnosis:
+    audit, reference = runs.baseline, runs.perturbed
+    startup, window = pair.baseline.startup_seconds, sum(turn.seconds for turn in pair.baseline.turns)
     assert audit.machine is not None
     sides = (pair.baseline, pair.candidate)
     seconds = sum(timing.update_seconds(pair, side) for side in sides) / 2
@@ -73,5 +75,7 @@ def diagnose(audit: Audit, reference: Audit, pair: Pair, warmup_updates: int, **
         detectable_gain=timing.detectable_gain(timing.noise(pair)),
         repeats="bitwise" if errors is not None and not errors.any() else "rounding",
         interleaved=pair.interleaved,
-        **costs,
+        # An interleaved trial starts both sides together, and times two thirds of the window on each.
+        trial_seconds=1.3 * startup + 1.4 * window if pair.interleaved else startup + window,
+        pair_seconds=2 * (startup + window),
     )

@@ -40,6 +40,7 @@ def discover(facts: Facts) -> Job:
         editable=sources[:_MOST_EDITABLE],
         locked=_locked(found, facts),
         outputs=outputs.outside_folders(facts),
+        resume="--init_from=resume" if options.get("init_from", Option("", None, {})).value == "scratch" else "",
     )
 
 

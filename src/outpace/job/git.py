@@ -66,3 +66,29 @@ def delete_branch(project: Path, branch: str, commit: str) -> None:
             f"The branch {branch} has moved on since it was made.", "Delete it yourself, if you mean to."
         )
     _git(project, "branch", "--delete", "--force", "--", branch)
+
+
+def differences_from(project: Path, revision: str) -> dict[str, bytes | None]:
+    """What has to change in the work tree to make it `revision`. Untracked files, such as data, stay."""
+    commit = _line(_git(project, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"))
+    entries = _names(_git(project, "diff", "--raw", "--no-renames", "--no-abbrev", "-z", commit, "--", ":/"))
+    prefix = os.fsdecode(_git(project, "rev-parse", "--show-prefix")).rstrip("\n")
+    files: dict[str, bytes | None] = {}
+    for entry, name in zip(entries[::2], entries[1::2], strict=True):
+        mode, _, blob, *_ = entry.lstrip(":").split()
+        if not name.startswith(prefix):
+            if name.endswith(".py"):
+                raise OutpaceError(
+                    f"{name} differs at {revision}, and lies outside this folder, so a trial would not see that.",
+                    "Run compare from the top of the repository.",
+                )
+        elif mode in ("120000", "160000"):
+            raise OutpaceError(
+                f"The link or submodule {name} differs at {revision}.", "Compare two checkouts' commands."
+            )
+        else:
+            absent = mode == "000000"
+            files[name[len(prefix) :]] = (
+                None if absent else _git(project, "cat-file", "--filters", f"--path={name}", blob)
+            )
+    return files

@@ -104,6 +104,10 @@ class Job(_Strict):
     locked: Locked = Locked()
     outputs: list[str] = []
     """Folders outside the job's own that it writes to. Under bubblewrap a trial gets a private overlay of each."""
+    resume: str = ""
+    """The words that, added to the command, make the job resume from its latest checkpoint."""
+    tests: str = ""
+    """A command that must succeed on the finalist."""
     timeout: Annotated[str, BeforeValidator(_duration)] = "15m"
     """How long the job may go without an update before it counts as hung."""
 

@@ -23,6 +23,7 @@ _COMMENTS = {
     "#   name: {flag: --name, values: [1, 2]}    or {env: NAME, ...}    or {file: a.yaml, key: b.c, ...}",
     "editable": "Source files that a code patch may change.",
     "locked": "No setting may change these. The checks hold model, data, global batch and optimizer rule fixed.",
+    "resume": "Added to the command, this makes the job resume from its latest checkpoint.",
     "outputs": "Folders outside this one that the job writes to. Trials leave them as they are.",
 }
 

@@ -16,6 +16,7 @@ class Options(BaseModel):
     waived: list[str] = []
     trials: int = 16
     run_length: int | None = None
+    steps: int | None = None
 
 
 class Setup(BaseModel):

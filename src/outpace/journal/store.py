@@ -6,7 +6,7 @@ import hashlib
 import sqlite3
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -73,16 +73,16 @@ class Run:
     def all(self, name: str, kind: type[Model]) -> list[Model]:
         return [self.require(name, kind, key) for key in self.keys(name)]
 
-    def once(self, name: str, kind: type[Model], make: Callable[[], Model], key: str = "") -> Model:
-        """The stored record, or a new one. Work that goes through here is never done twice after a resume."""
-        record = self.get(name, kind, key)
-        if record is None:
-            self.put(name, record := make(), key)
-        return record
-
     def keys(self, name: str) -> list[str]:
         query = "SELECT key FROM records WHERE run = ? AND name = ? ORDER BY position"
         return [key for (key,) in self._database.execute(query, (self.id, name))]
+
+    def index(self) -> list[tuple[str, str]]:
+        return list(self._database.execute("SELECT name, key FROM records WHERE run = ? ORDER BY position", (self.id,)))
+
+    def digest(self, name: str, key: str) -> str | None:
+        query = "SELECT sha256 FROM records WHERE run = ? AND name = ? AND key = ?"
+        return next((digest for (digest,) in self._database.execute(query, (self.id, name, key))), None)
 
     def body(self, name: str, key: str) -> bytes | None:
         query = "SELECT sha256, body FROM records WHERE run = ? AND name = ? AND key = ?"

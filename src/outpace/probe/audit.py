@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from . import batches, channel, device, dropout, model, sketch
+from . import batches, channel, device, model, randomness, saves, schedule, sketch
 from .calls import OutermostCalls
 from .phases import Stopwatch
 
@@ -47,11 +47,13 @@ class Auditor:
         self._backward_calls = 0
         self._random_forward = False
         self._flops: Any = None
+        self._number = 1
+        self._schedule: dict[str, Any] = {}
 
     @staticmethod
     def _new_update() -> dict[str, Any]:
         lists: dict[str, Any] = {"losses": [], "clips": [], "steps": []}
-        return {"batch": batches.empty(), "gradients": {}, "weights": {}, "initial": {}, **lists}
+        return {"batch": batches.empty(), "gradients": {}, "weights": {}, "initial": {}, "random_state": None, **lists}
 
     def install(self) -> None:
         self._calls.install()
@@ -65,8 +67,9 @@ class Auditor:
         if torch.distributed.is_available():
             for name in (*_COLLECTIVES, "barrier"):
                 _wrap(torch.distributed, name, self._timed("communication"))
-        if self._config["fixed_dropout"]:
-            dropout.install()
+        saves.watch(lambda save: self._update["batch"]["saves"].append(save))
+        if self._config["fixed_random"]:
+            randomness.fix()
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
@@ -95,30 +98,31 @@ class Auditor:
         with self._unobserved():
             self._prepare(module, training)
             inputs = batches.find_input(args, kwargs)
-            if inputs is not None and not training:
-                self._update["batch"]["evaluated"] += len(inputs)
-            elif inputs is not None and (self._entry is None or self._entry is module):
+            if training and inputs is not None and (self._entry is None or self._entry is module):
                 self._entry = module
                 batches.add(self._update["batch"], inputs, args, kwargs)
-            state = device.random_state(first.device) if training and not self._random_forward else None
-        return self._watch.switch("forward" if training else "evaluation"), state
+            state = device.random_state(first.device) if training else None
+            self._update["random_state"] = self._update["random_state"] or state
+        return self._watch.switch("forward" if training else "evaluation"), state, None if training else inputs
 
     def _leave_module(self, token: Any, output: Any) -> None:
         if token is None:
             return
-        before, state = token
+        before, state, evaluated = token
         # Until the backward pass the job is computing its loss, unless the model already has.
-        after = "between" if _holds_loss(output) else "forward"
+        after = "between" if any(t.requires_grad and not t.dim() for t in batches.outputs(output)) else "forward"
         self._watch.switch(after if self._watch.current == "forward" else before)
-        if state is not None:
-            with self._unobserved():
+        with self._unobserved():
+            if evaluated is not None:
+                batches.add_evaluation(self._update["batch"], evaluated, output)
+            elif state and not self._random_forward:
                 self._random_forward = state != device.random_state(self._watch.device)
 
     def _prepare(self, module: Any, training: bool) -> None:
         if training and id(module) not in self._prepared:
             self._prepared.add(id(module))
-            if self._config["fixed_dropout"]:
-                dropout.silence(module)
+            if self._config["fixed_random"]:
+                randomness.silence(module)
             self._perturb(list(module.parameters()))
 
     def _perturb(self, parameters: list[Any]) -> None:
@@ -189,7 +193,7 @@ class Auditor:
                 if name not in self._weighed:
                     self._weighed.add(name)
                     self._update["initial"][name] = channel.pack(sketch.fingerprint(parameter))
-                if parameter.grad is not None:
+                if parameter.grad is not None and _is_fingerprinted(self._number):
                     values = sketch.fingerprint(parameter.grad)
                     self._update["gradients"][name] = channel.pack(value / divisor for value in values)
             self._update["steps"] += self._model.rules(optimizer)
@@ -198,7 +202,7 @@ class Auditor:
     def after_step(self, optimizer: Any) -> None:
         self._watch.switch("between")
         with self._unobserved():
-            for name, parameter in self._trainable(optimizer):
+            for name, parameter in self._trainable(optimizer) if _is_fingerprinted(self._number) else ():
                 self._update["weights"][name] = channel.pack(sketch.fingerprint(parameter))
 
     def skip_step(self) -> None:
@@ -211,6 +215,11 @@ class Auditor:
 
     def end_update(self) -> dict[str, Any]:
         self._watch.switch("probe")
+        if self._number == 1:
+            self._schedule = schedule.read()
+        if self._number == schedule.REHEARSED_UPDATE - 1 and self._config["rehearse"]:
+            schedule.bring_forward()
+        self._number += 1
         update, self._update, self._entry = self._update, self._new_update(), None
         if self._flops:
             self._flops.__exit__(None, None, None)
@@ -234,15 +243,15 @@ class Auditor:
             **self._model.describe(),
             "first_step": self._first_step or 0,
             "random_forward": self._random_forward,
+            "schedule": self._schedule,
             "autocast": sorted({dtype for place, dtype in self._autocast if place == kind}),
             "tf32": _uses_tf32(kind, self._model.describe()["parameters"]),
         }
 
 
-def _holds_loss(output: Any) -> bool:
-    values = output.values() if isinstance(output, Mapping) else output
-    values = values if isinstance(output, (Mapping, list, tuple)) else [output]
-    return any(torch.is_tensor(value) and value.dim() == 0 and value.requires_grad for value in values)
+def _is_fingerprinted(number: int) -> bool:
+    """Each of the first 255 updates, then 32 in every doubling. A weight update spans the gap before it."""
+    return number < 256 or number % (1 << (number.bit_length() - 6)) == 0
 
 
 def _uses_tf32(kind: str, parameters: dict[str, Any]) -> bool:

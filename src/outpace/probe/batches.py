@@ -9,15 +9,30 @@ from typing import Any
 
 import torch
 
-from . import device, sketch
+from . import channel, device, sketch
 
 _INPUT_NAMES = ("input_ids", "pixel_values", "input_values", "input_features", "inputs_embeds")
 _LABEL_NAMES = ("labels", "targets", "target", "y")
 _IGNORED_LABEL = -100
+_MOST_EVALUATIONS = 32
 
 
 def empty() -> dict[str, Any]:
-    return {"calls": 0, "samples": 0, "tokens": 0, "evaluated": 0, "inputs": [], "labels": [], "values": []}
+    lists: dict[str, Any] = {"inputs": [], "labels": [], "values": [], "evaluations": [], "saves": []}
+    return {"calls": 0, "samples": 0, "tokens": 0, "evaluated": 0, **lists}
+
+
+def add_evaluation(batch: dict[str, Any], inputs: Any, output: Any) -> None:
+    batch["evaluated"] += len(inputs)
+    results = [tensor for tensor in outputs(output) if tensor.is_floating_point()]
+    if results and len(batch["evaluations"]) < _MOST_EVALUATIONS:
+        result = min(results, key=lambda tensor: bool(tensor.dim()))  # the loss, if there is one
+        batch["evaluations"].append({"shape": list(inputs.shape), "output": channel.pack(sketch.fingerprint(result))})
+
+
+def outputs(output: Any) -> list[Any]:
+    parts = list(output.values()) if isinstance(output, Mapping) else output
+    return [part for part in (parts if isinstance(parts, (list, tuple)) else [parts]) if torch.is_tensor(part)]
 
 
 def find_input(args: Any, kwargs: Any) -> Any:

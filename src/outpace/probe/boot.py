@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from . import channel, divert, imports, options, seeds, uploads
+from . import channel, divert, imports, options, schedule, seeds, uploads
 
 
 def start() -> None:
@@ -17,9 +17,12 @@ def start() -> None:
         imports.relocate(config["project"], config["copy"], config["patched"])
     uploads.install()
     seeds.install()
-    if config["describe"]:
+    if config["audit"]:
         options.install()
-    imports.after("torch", lambda torch: _attach(config))
+    if config["resume_from"]:
+        schedule.ask_to_resume(config["resume_from"])
+    if config["observe"]:
+        imports.after("torch", lambda torch: _attach(config))
 
 
 def _attach(config: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import platform
 import resource
@@ -36,11 +37,11 @@ def peak_bytes(device: Any) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def random_state(device: Any) -> bytes:
+def random_state(device: Any) -> str:
     states = [torch.get_rng_state()]
     if device.type != "cpu" and hasattr(_module(device), "get_rng_state"):
         states.append(_module(device).get_rng_state(device))
-    return b"".join(bytes(state.tolist()) for state in states)
+    return hashlib.blake2b(b"".join(bytes(state.tolist()) for state in states), digest_size=6).hexdigest()
 
 
 def local(tensor: Any) -> Any:

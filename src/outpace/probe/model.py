@@ -64,11 +64,13 @@ class Model:
         for group in optimizer.param_groups:
             values = {k: _plain(v) for k, v in sorted(group.items()) if k not in _IMPLEMENTATION_KEYS}
             values = {k: v for k, v in values.items() if v is not None}
-            names = [self.names[id(p)] for p in group["params"] if p.requires_grad]
-            merged.setdefault(repr(values), (values, []))[1].extend(names)
+            shapes = [str(list(p.shape)) for p in group["params"] if p.requires_grad]
+            merged.setdefault(repr(values), (values, []))[1].extend(shapes)
         rule = type(optimizer).__name__
         rules = [
-            {"rule": rule, "values": values, "parameters": _digest(names)} for values, names in merged.values() if names
+            {"rule": rule, "values": values, "parameters": _digest(shapes)}
+            for values, shapes in merged.values()
+            if shapes
         ]
         return sorted(rules, key=lambda entry: entry["parameters"])
 
@@ -83,8 +85,8 @@ def steps_taken(optimizer: Any) -> int:
     return int(state.get("step", 0)) if isinstance(state, dict) else 0
 
 
-def _digest(names: list[str]) -> str:
-    return hashlib.blake2b("\n".join(sorted(names)).encode(), digest_size=6).hexdigest()
+def _digest(shapes: list[str]) -> str:
+    return hashlib.blake2b("\n".join(sorted(shapes)).encode(), digest_size=6).hexdigest()
 
 
 def _plain(value: Any) -> list[float] | None:

@@ -6,11 +6,14 @@ import enum
 import gc
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from . import imports
 
 _parsed: dict[str, dict[str, Any]] = {}
+namespaces: list[Any] = []
+after_parsing: list[Callable[[Any], None]] = [namespaces.append]
 
 
 def install() -> None:
@@ -27,7 +30,7 @@ def describe() -> dict[str, Any]:
     }
 
 
-def _scalar(value: Any) -> Any:
+def scalar(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, os.PathLike):
@@ -37,7 +40,7 @@ def _scalar(value: Any) -> Any:
 
 
 def _scalars(values: dict[str, Any]) -> dict[str, Any]:
-    found = {name: _scalar(value) for name, value in values.items() if not name.startswith("_")}
+    found = {name: scalar(value) for name, value in values.items() if not name.startswith("_")}
     return {name: value for name, value in found.items() if value is not None or values[name] is None}
 
 
@@ -51,11 +54,13 @@ def _watch_parsers(argparse: Any) -> None:
                 _parsed[action.option_strings[0]] = {
                     "name": action.dest,
                     "flags": list(action.option_strings),
-                    "value": _scalar(getattr(namespace, action.dest)),
+                    "value": scalar(getattr(namespace, action.dest)),
                     "takes_value": action.nargs != 0,
-                    "sets": _scalar(action.const),
-                    "choices": [_scalar(choice) for choice in _few(action.choices)],
+                    "sets": scalar(action.const),
+                    "choices": [scalar(choice) for choice in _few(action.choices)],
                 }
+        for action in after_parsing:
+            action(namespace)
         return namespace, rest
 
     argparse.ArgumentParser.parse_known_args = parse_known_args
@@ -65,12 +70,13 @@ def _few(choices: Any) -> list[Any]:
     return list(choices) if hasattr(choices, "__iter__") and len(choices) <= 50 else []
 
 
-def _trainer_arguments() -> dict[str, Any]:
+def trainers() -> list[Any]:
     module = sys.modules.get("transformers.trainer")
-    if module is None:
-        return {}
-    trainers = [thing for thing in gc.get_objects() if issubclass(type(thing), module.Trainer)]
-    if not trainers:
-        return {}
-    attention = getattr(getattr(trainers[0].model, "config", None), "_attn_implementation", None)
-    return {**_scalars(vars(trainers[0].args)), "attn_implementation": _scalar(attention)}
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), module.Trainer)] if module else []
+
+
+def _trainer_arguments() -> dict[str, Any]:
+    for trainer in trainers():
+        attention = getattr(getattr(trainer.model, "config", None), "_attn_implementation", None)
+        return {**_scalars(vars(trainer.args)), "attn_implementation": scalar(attention)}
+    return {}

@@ -26,7 +26,7 @@ class Sampler:
 
     def end_update(self, optimizer: Any) -> None:
         weights = [_take(p, index) for p, index in self._choose(optimizer)]
-        self._updates.append((self._gradients.get(id(optimizer), []), weights))
+        self._updates.append((_joined(self._gradients.get(id(optimizer), [])), _joined(weights)))
         self._gradients = {}
 
     def drain(self) -> list[dict[str, str]]:
@@ -50,8 +50,12 @@ def _with_index(parameter: Any, generator: Any) -> tuple[Any, Any]:
 
 def _take(tensor: Any, index: Any) -> Any:
     if tensor is None or tensor.is_sparse:
-        return torch.zeros_like(index)
+        return torch.zeros_like(index, dtype=torch.float32)
     return device.local(tensor).take(index)
+
+
+def _joined(tensors: list[Any]) -> list[Any]:
+    return [torch.cat(tensors)] if len({tensor.device for tensor in tensors}) == 1 else tensors
 
 
 def _pack(tensors: list[Any]) -> str:

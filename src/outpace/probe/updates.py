@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import functools
 import os
 import sys
+import time
 import traceback
+import types
 from collections.abc import Callable
-from time import perf_counter  # bound before the job can replace it
 from typing import Any
 
 import torch
@@ -15,6 +19,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from . import channel, device, options
 from .audit import Auditor
 from .samples import Sampler
+
+_CLOCKS = ("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "process_time")
 
 
 class _Marked:
@@ -42,17 +48,35 @@ class Tracker:
         self._skipped = False
         self._number = 0
         self._gate = 1
-        self._released_at = 0.0
+        self._released_at = self._held_seconds = 0.0
 
     def install(self) -> None:
-        register_optimizer_step_pre_hook(self._guarded(self._before_step))
-        register_optimizer_step_post_hook(self._guarded(self._after_step))
+        register_optimizer_step_pre_hook(torch._disable_dynamo(self._guarded(self._before_step)))
+        register_optimizer_step_post_hook(torch._disable_dynamo(self._guarded(self._after_step)))
         torch.outpace_update = self._guarded(self._mark)
         if self._auditor:
             self._auditor.install()
+        else:
+            self._hold_at_first_optimizer()
+
+    def _hold_at_first_optimizer(self) -> None:
+        """Two runs may import side by side, but they must not compute side by side."""
+        create = torch.optim.Optimizer.__init__
+
+        @functools.wraps(create)
+        def create_and_hold(*args: Any, **kwargs: Any) -> None:
+            torch.optim.Optimizer.__init__ = create
+            create(*args, **kwargs)
+            with contextlib.closing(channel.Channel(self._config)) as link:
+                started = time.perf_counter()
+                link.send("hold")
+                link.receive()
+                self._held_seconds = time.perf_counter() - started
+
+        torch.optim.Optimizer.__init__ = create_and_hold
 
     def _guarded(self, hook: Callable[..., Any]) -> Any:
-        """Keep a hook out of compiled graphs, and tell its faults apart from the job's."""
+        """Tell the probe's own faults apart from the job's."""
 
         def call(*args: Any) -> Any:
             try:
@@ -63,7 +87,7 @@ class Tracker:
                 channel.note(self._config, "fault", traceback.format_exc(limit=-2))
                 os._exit(1)
 
-        return torch._disable_dynamo(call)
+        return call
 
     def _mark(self, model: Any) -> None:
         self._marked = self._marked or _Marked(model)
@@ -79,7 +103,7 @@ class Tracker:
         if not callable(closure):
             self._see_gradients(optimizer)
             return None
-        see_gradients = self._guarded(self._see_gradients)
+        see_gradients = torch._disable_dynamo(self._guarded(self._see_gradients))
 
         def watched() -> Any:  # Lightning and L-BFGS run forward and backward inside the step
             loss = closure()
@@ -143,21 +167,36 @@ class Tracker:
         )
         if self._config["describe"]:
             self._channel.send("description", **options.describe())
+        atexit.register(self._send_epilogue, self._channel, os.getpid())
         return self._channel
+
+    def _send_epilogue(self, link: channel.Channel, process: int) -> None:
+        """What a short job evaluates and saves after its last update."""
+        if self._auditor and os.getpid() == process:
+            with contextlib.suppress(OSError):
+                link.send("epilogue", **self._summary(), epilogue=self._auditor.end_update()["batch"])
+
+    def _summary(self) -> dict[str, Any]:
+        replaced = [name for name in _CLOCKS if type(getattr(time, name)) is not types.BuiltinFunctionType]
+        return {
+            "replaced_clocks": replaced,
+            "peak_bytes": device.peak_bytes(self._device),
+            **(self._auditor.summary() if self._auditor else {}),
+        }
 
     def _wait_at_gate(self, link: channel.Channel) -> None:
         device.synchronize(self._device)
-        seconds = perf_counter() - self._released_at
-        link.send("gate", seconds=seconds, compiles=_compiles(), peak_bytes=device.peak_bytes(self._device))
+        seconds = time.perf_counter() - self._released_at
+        link.send("gate", seconds=seconds, held_seconds=self._held_seconds, compiles=_compiles())
         while (order := link.receive())["order"] != "advance":
             if order["order"] == "collect":
                 for update in self._sampler.drain():
                     link.send("update", **update)
-                link.send("answer", **(self._auditor.summary() if self._auditor else {}))
+                link.send("answer", **self._summary())
             elif self._auditor:
                 link.send("answer", **self._auditor.obey(order))
-        self._gate = order["until"]
-        self._released_at = perf_counter()
+        self._gate, self._held_seconds = order["until"], 0.0
+        self._released_at = time.perf_counter()
 
 
 def _compiles() -> int:

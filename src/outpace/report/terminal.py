@@ -34,7 +34,13 @@ def print_report(view: View) -> None:
     if view.next_step:
         out.print(f"\n{view.next_step}\n\n  {outcome.command}\n")
         changes = [view.change_row(change) for change in outcome.changes]
-        print_rows(out, [(place, f"{before} -> {after}", gain) for place, before, after, gain in changes])
+        print_rows(
+            out,
+            [
+                (place, f"{before} -> {after if len(after) < 40 else 'set'}", gain)
+                for place, before, after, gain in changes
+            ],
+        )
     statuses = Counter(view.status(check) for check in outcome.checks)
     out.print("\nChecks: " + ", ".join(f"{number} {status}" for status, number in statuses.items()))
     blocking = [check for check in outcome.checks if check.blocks]

@@ -44,7 +44,7 @@ def prepare(request: Request) -> Sandbox:
     for folder in (request.scratch, *request.caches):
         words += ["--bind", str(folder), str(folder)]
     words += ["--chdir", str(request.project), "--"]
-    return Sandbox(request.project, [request.scratch, *overlaid, *request.caches], words)
+    return Sandbox(request.scratch, request.project, [request.scratch, *overlaid, *request.caches], words)
 
 
 def _runs(sandbox: Sandbox) -> bool:

@@ -28,7 +28,7 @@ def prepare(request: Request) -> Sandbox:
     write_files(folder, request)
     # For a job that opens a changed file by its absolute path.
     write_files(request.scratch / "diverted" / request.project.relative_to("/"), request)
-    return Sandbox(folder, [request.scratch, *request.caches])
+    return Sandbox(request.scratch, folder, [request.scratch, *request.caches])
 
 
 def _link_surroundings(project: Path, root: Path) -> None:

@@ -18,7 +18,7 @@ from outpace.job.variant import Variant
 from outpace.run import processes
 from outpace.run.failure import FATAL, Cause, LaunchFailed
 from outpace.run.listener import Connection, Event, Listener
-from outpace.run.spawn import Mode, spawn
+from outpace.run.spawn import Mode, build_sandbox, spawn
 from outpace.run.workspace import Workspace
 from outpace.units import count, duration
 
@@ -41,7 +41,6 @@ class Gate:
     """Since the last gate, by the harness's clock."""
     inside_seconds: float
     compiles: int
-    peak_bytes: int
 
 
 @dataclass
@@ -49,36 +48,48 @@ class Rank:
     connection: Connection
     facts: Event
     description: Event = field(default_factory=dict)
+    epilogue: Event = field(default_factory=dict)
     updates: list[Event] = field(default_factory=list)
     reply: Event | None = None
 
 
 class Launch(contextlib.AbstractContextManager["Launch"]):
     def __init__(self, workspace: Workspace, variant: Variant, mode: Mode, limits: Limits) -> None:
-        self.update = 0
-        self.ranks: list[Rank] = []
+        self._workspace = workspace
         self._project = workspace.project
         self._limits = limits
+        request = workspace.new_request()
+        self._tag = f"{workspace.tag}{request.scratch.name}."
+        self._sandbox = build_sandbox(workspace, request, variant)
+        self._start(variant, mode)
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        processes.remove_tree(self._sandbox.scratch)
+
+    def restart(self, variant: Variant, mode: Mode) -> None:
+        """Start again in the same workspace, where the files that the job wrote still are."""
+        self._stop()
+        self._start(variant, mode)
+
+    def _start(self, variant: Variant, mode: Mode) -> None:
+        self.update = 0
+        self.ranks: list[Rank] = []
         self._notes: dict[str, str] = {}
         self._tail = b""
         self._lost_rank_at: float | None = None
         self._family: list[psutil.Process] = []
-        request = workspace.new_request()
-        self._tag = f"{workspace.tag}{request.scratch.name}."
-        with contextlib.ExitStack() as stack:
-            stack.callback(processes.remove_tree, request.scratch)
-            self._listener = stack.enter_context(contextlib.closing(Listener(request.scratch)))
-            self._process, self._sandbox = spawn(workspace, request, variant, mode, self._listener, self._tag)
-            self._started_at = time.perf_counter()
-            self._cleanup = stack.pop_all()
+        self._listener = Listener(self._sandbox.scratch)
+        self._process = spawn(self._workspace, self._sandbox, variant, mode, self._listener, self._tag)
+        self._started_at = time.perf_counter()
         self._reader = threading.Thread(target=self._keep_tail, args=[self._process.stdout], daemon=True)
         self._reader.start()
 
-    def __exit__(self, *_: object) -> None:
+    def _stop(self) -> None:
         processes.send(self._processes(), signal.SIGKILL)
         self._process.wait()
         processes.reap(self._tag)
-        self._cleanup.close()
+        self._listener.close()
 
     def advance(self, until: int) -> Gate:
         """Run to the end of update `until`. The first call waits for update 1."""
@@ -87,10 +98,9 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         replies = self._exchange("advance", until=until)
         self.update = until
         return Gate(
-            seconds=time.perf_counter() - started,
+            seconds=time.perf_counter() - started - min(reply["held_seconds"] for reply in replies),
             inside_seconds=max(reply["seconds"] for reply in replies),
             compiles=sum(reply["compiles"] for reply in replies),
-            peak_bytes=max(reply["peak_bytes"] for reply in replies),
         )
 
     def ask(self, order: str, **fields: Any) -> list[Event]:
@@ -147,14 +157,16 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         rank = next((rank for rank in self.ranks if rank.connection is connection), None)
         if kind == "note":
             self._notes[event["what"]] = event["detail"]
+        elif kind == "hold":  # it ends when the harness turns to this launch
+            connection.send("advance")
         elif kind == "rank":
             if any(other.facts["rank"] == event["rank"] for other in self.ranks):
                 raise self._failure("probe", "trains in several processes that share no process group")
             self.ranks = sorted([*self.ranks, Rank(connection, event)], key=lambda rank: rank.facts["rank"])
         elif rank and kind == "closed":
             self._lost_rank_at = self._lost_rank_at or time.monotonic()
-        elif rank and kind == "description":
-            rank.description = event
+        elif rank and kind in ("description", "epilogue"):
+            setattr(rank, kind, event)
         elif rank and kind == "update":
             rank.updates.append(event)
         elif rank:
@@ -172,7 +184,9 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             done = self._updates_done()
             raise self._failure("ended", f"ended after {count(done, 'update')}" if done else "ended with no update")
         if self._lost_rank_at and time.monotonic() - self._lost_rank_at > _SECONDS_AFTER_FATAL:
-            raise self._failure("crashed" if FATAL.search(self._output()) else "ended", "lost a training process")
+            # A script may go on after its training has ended well.
+            cause: Cause = "crashed" if "Traceback" in self._output() or FATAL.search(self._output()) else "ended"
+            raise self._failure(cause, "lost its training process")
         if time.monotonic() > self._limits.deadline:
             raise self._failure(
                 "out_of_time", f"had made {count(self._updates_done(), 'update')} when the time ran out"

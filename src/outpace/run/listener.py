@@ -30,7 +30,7 @@ class Listener:
     def __init__(self, scratch: Path, host: str | None = None) -> None:
         """With `host`, listen by TCP, which ranks on other nodes can reach."""
         self.token = secrets.token_hex(16)
-        path = scratch / "channel"
+        path = scratch / f"channel-{self.token[:4]}"
         if host is None and len(os.fsencode(path)) < _LONGEST_SOCKET_PATH:
             self._server = socket.create_server(str(path), family=socket.AF_UNIX, backlog=4096)
         else:

@@ -18,6 +18,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Sandbox:
+    scratch: Path
     folder: Path
     """Where the job starts."""
     writable: list[Path]

@@ -27,17 +27,27 @@ class Mode:
     audit: bool = False
     describe: bool = False
     perturbation: float = 0.0
-    fixed_dropout: bool = False
+    fixed_random: bool = False
+    rehearse: bool = False
+    """Bring evaluation and saving forward."""
+    resume_from: str | None = None
+    observe: bool = True
+    """False for a command that is only run in the workspace, such as the user's tests."""
+
+
+def build_sandbox(workspace: Workspace, request: Request, variant: Variant) -> Sandbox:
+    variables = environment.inherited(variant.command.environment)
+    caches = environment.caches(variables, [workspace.project, *workspace.outputs])
+    files = _keeping_the_probe(workspace.project, variant).files
+    return ISOLATIONS[workspace.isolation].prepare(replace(request, files=files, caches=caches))
 
 
 def spawn(
-    workspace: Workspace, request: Request, variant: Variant, mode: Mode, listener: Listener, tag: str
-) -> tuple[subprocess.Popen[bytes], Sandbox]:
+    workspace: Workspace, sandbox: Sandbox, variant: Variant, mode: Mode, listener: Listener, tag: str
+) -> subprocess.Popen[bytes]:
     variant = _keeping_the_probe(workspace.project, variant)
     command = variant.command.with_secrets()
-    variables = environment.for_trial(command.environment, request.scratch)
-    caches = environment.caches(variables, [workspace.project, *workspace.outputs])
-    sandbox = ISOLATIONS[workspace.isolation].prepare(replace(request, files=variant.files, caches=caches))
+    variables = environment.for_trial(command.environment, sandbox.scratch)
     copied = sandbox.folder != workspace.project
     config = {
         **asdict(mode),
@@ -47,7 +57,7 @@ def spawn(
         "copy": str(sandbox.folder) if copied else None,
         "patched": list(variant.files),
         "writable": [*map(str, sandbox.writable), "/dev", "/proc"],
-        "diverted": str(request.scratch / "diverted"),
+        "diverted": str(sandbox.scratch / "diverted"),
     }
     paths = [str(workspace.probe_folder), *filter(None, [variables.get("PYTHONPATH")])]
     variables |= {
@@ -76,7 +86,7 @@ def spawn(
         raise LaunchFailed("missing", f"`{words[0]}` cannot be started: {error.strerror}") from None
     with contextlib.suppress(OSError):  # a trial that takes all memory dies before anything of the user's
         Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")
-    return process, sandbox
+    return process
 
 
 def _keeping_the_probe(project: Path, variant: Variant) -> Variant:

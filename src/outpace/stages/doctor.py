@@ -19,7 +19,7 @@ def doctor(context: Context) -> tuple[Training, Diagnosis]:
         variant.build(project, setup.job, {name: [*setting.values, setting.current or 1][0]})
     training = Training(context, setup.job, variant.build(project, setup.job, {}), setup.options)
     diagnosis, verdict = training.examine()
-    setup.sources = variant.hashes(project, training.imported_sources()) | setup.sources
+    setup.sources = variant.hashes(project, list(training.baseline_audit.sources)) | setup.sources
     run.put("setup", setup)
     if verdict.result != "same":
         blocking = next(check for check in verdict.checks if check.blocks)

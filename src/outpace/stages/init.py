@@ -60,11 +60,12 @@ def job_for(session: Session, command: Command | None) -> Job:
         written.timeout,
         [*written.outputs, *job.outputs],
     )
+    job.tests, job.resume = written.tests, written.resume or job.resume
     return job
 
 
 def _ask_the_job(session: Session, command: Command, written: Job) -> Job:
-    session.protect_outputs(Layout.of(session.project, command), written.outputs)
+    session.protect_outputs([command], written.outputs)
     session.progress.doing("running the job to its first update")
     limits = Limits(parse_seconds(written.timeout), session.deadline)
     description = audits.describe(session.workspace, Variant(command), limits)

@@ -111,7 +111,9 @@ class _Search:
         self.context.progress.doing(f"trial {trial.number}: {trial.label}")
         candidate, cap = self._variant(point), self.setup.options.memory_cap_bytes
         try:
-            screening = self.workload.screen(candidate, deadline)
+            leader = next(iter(self.strategy.leaders()), {})
+            lead = (self._trial_of(leader).speedup if leader else None) or 1.0
+            screening = self.workload.screen(candidate, self._variant(leader), lead, deadline)
             trial.speedup, trial.peak_bytes = screening.speedup, screening.peak_bytes
             if cap and screening.peak_bytes > cap:
                 trial.status, trial.detail = (
@@ -135,7 +137,9 @@ class _Search:
             for point in self.strategy.leaders():
                 trial = self._trial_of(point)
                 self.context.progress.expect(confirmation_seconds(self.diagnosis))
-                if not _reject_unless_same(trial, self.workload.verify(self._variant(point))):
+                slow = any(self.setup.job.settings[name].slow_start for name in point)
+                spare = confirmation_seconds(self.diagnosis) * (1.4 if slow else 1)
+                if not _reject_unless_same(trial, self.workload.verify_finalist(self._variant(point), spare)):
                     return self._confirm(point, trial)
                 self._record(trial)
         except LaunchFailed as failure:

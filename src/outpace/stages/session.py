@@ -2,13 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from outpace.errors import OutpaceError
 from outpace.job import outputs, variant
+from outpace.job.command import Command
 from outpace.job.facts import Description, Facts
 from outpace.job.layout import Layout
 from outpace.job.spec import Job
@@ -31,28 +32,30 @@ class Session:
     def project(self) -> Path:
         return self.workspace.project
 
-    def protect_outputs(self, layout: Layout, declared: list[str]) -> None:
-        facts = Facts(layout, Description())
-        outputs.refuse_remote(facts)
-        self.workspace.allow_outputs([*declared, *outputs.outside_folders(facts)])
+    def protect_outputs(self, commands: list[Command], declared: list[str]) -> None:
+        known = [Facts(Layout.of(self.project, command), Description()) for command in commands]
+        for facts in known:
+            outputs.refuse_remote(facts)
+        self.workspace.allow_outputs([*declared, *(name for f in known for name in outputs.outside_folders(f))])
 
-    def begin(self, kind: str, job: Job, options: Options) -> Context:
+    def begin(self, kind: str, job: Job, options: Options, also: Sequence[Command] = ()) -> Context:
+        """`also` holds further commands that the run will launch."""
+        named = [name for command in (job.launch, *also) for name in Layout.of(self.project, command).sources([])]
         files = [setting.file for setting in job.settings.values() if setting.file]
-        names = [*Layout.of(self.project, job.launch).sources([]), *job.editable, *files]
         run = self.journal.start(kind)
         setup = Setup(
             job=job,
             options=options,
             isolation=self.workspace.isolation,
             outpace_version=metadata.version("outpace"),
-            sources=variant.hashes(self.project, names),
+            sources=variant.hashes(self.project, [*named, *job.editable, *files]),
         )
         run.put("setup", setup)
-        return self.enter(run)
+        return self.enter(run, also)
 
-    def enter(self, run: Run) -> Context:
+    def enter(self, run: Run, also: Sequence[Command] = ()) -> Context:
         job = run.require("setup", Setup).job
-        self.protect_outputs(Layout.of(self.project, job.launch), job.outputs)
+        self.protect_outputs([job.launch, *also], job.outputs)
         return Context(self.workspace, run, self.progress, self.deadline)
 
 

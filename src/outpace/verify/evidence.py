@@ -30,8 +30,20 @@ class Row(NamedTuple):
     stripped_length: int
 
 
+class Evaluation(Record):
+    """One call without gradients."""
+
+    shape: list[int]
+    output: Packed
+
+
+class Save(Record):
+    path: str
+    values: int
+
+
 class Batch(Record):
-    """All that one rank gave the model during one update."""
+    """All that one rank gave the model, and saved, during one update."""
 
     calls: int = 0
     samples: int = 0
@@ -42,6 +54,8 @@ class Batch(Record):
     labels: list[Row] = []
     values: list[tuple[float, float, float]] = []
     """For samples that are not tokens: the norm and two projections of each."""
+    evaluations: list[Evaluation] = []
+    saves: list[Save] = []
 
 
 class Clip(Record):
@@ -54,7 +68,7 @@ class Rule(Record):
     rule: str
     values: dict[str, list[float]]
     parameters: str
-    """A digest of the names that it applies to."""
+    """A digest of the shapes that it applies to."""
 
 
 class Sample(Record):
@@ -74,6 +88,7 @@ class Update(Sample):
     initial: dict[str, Packed]
     """Weights before their first step."""
     phases: dict[str, float]
+    random_state: str | None = None
     flops: int | None = None
 
 
@@ -91,6 +106,11 @@ class Rank(Record):
     random_forward: bool
     autocast: list[str]
     tf32: bool
+    schedule: dict[str, dict[str, bool | int | float | str]] = {}
+    """The job's options for its `length`, its `evaluation` and its `saving`."""
+    replaced_clocks: list[str] = []
+    epilogue: Batch | None = None
+    """What followed the last update, for a job that was watched to its end."""
 
 
 class Machine(Record):
@@ -120,6 +140,10 @@ class Audit(Record):
     def batches(self, index: int) -> list[Batch]:
         return [rank.updates[index].batch for rank in self.ranks]
 
+    def all_batches(self) -> list[Batch]:
+        batches = [batch for index in range(self.length) for batch in self.batches(index)]
+        return batches + [rank.epilogue for rank in self.ranks if rank.epilogue]
+
     def losses(self) -> Array:
         """Each update's loss: summed over micro-batches, averaged over ranks."""
         sums = [[sum(update.losses) for update in rank.updates[: self.length]] for rank in self.ranks]
@@ -142,6 +166,7 @@ class Timed(Record):
     peak_bytes: int
     samples: list[list[Sample]]
     """By rank, then by update."""
+    replaced_clocks: list[str] = []
 
 
 class Pair(Record):
@@ -151,3 +176,17 @@ class Pair(Record):
     interleaved: bool
     started_together: bool = False
     """The sides shared the machine while they started, so their start-up times mean nothing."""
+
+
+class Rehearsal(Record):
+    """A few updates with evaluation and saving brought forward, then a restart from what was saved."""
+
+    early: Audit
+    resumed: Audit | None = None
+
+
+class Tests(Record):
+    """Why the user's own tests failed on each side, if they did. The baseline's run only after a failure."""
+
+    candidate_failure: str | None = None
+    baseline_failure: str | None = None

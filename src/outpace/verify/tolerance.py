@@ -1,10 +1,12 @@
 """Tolerances, measured by how far the perturbed baseline drifts from the baseline."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from outpace.verify.case import Runs
 from outpace.verify.evidence import Array, Rank, Sample, unpack
 
 # A 16-projection distance is a chi variable: the ratio of two exceeds 5 about once in 40 million.
@@ -14,6 +16,7 @@ FACTOR = 5.0
 _LOOK_AHEAD = 2
 _FINGERPRINT = 17
 _EXPERT = re.compile(r"(experts?[._])\d+")
+Table = Callable[[Rank, list[str], int], Array]
 
 
 def envelope(errors: Array) -> Array:
@@ -48,12 +51,24 @@ def weight_updates(rank: Rank, names: list[str], length: int) -> Array:
     return table[..., 1:]
 
 
+def whole_drift(runs: Runs, table: Table = gradients) -> Array:
+    """By update, the perturbed run's distance over all parameters, as a share.
+
+    Unlike one number's drift it cannot be small by luck, so it also bounds norms and what is evaluated.
+    """
+    names = list(runs.baseline.ranks[0].parameters)
+    ours, moved = (table(audit.ranks[0], names, runs.length) for audit in (runs.baseline, runs.perturbed))
+    shares = ratio(np.linalg.norm(moved - ours, axis=(1, 2)), np.linalg.norm(ours, axis=(1, 2)))
+    return np.asarray(np.maximum(envelope(shares), runs.unit))
+
+
 @dataclass(frozen=True)
 class Drift:
     """Lengths by update and parameter."""
 
     names: list[str]
     size: Array
+    candidate_size: Array
     error: Array
     allowed: Array
 
@@ -74,7 +89,7 @@ class Drift:
         # A gradient that is zero in exact arithmetic is pure rounding noise, of any relative size.
         noise = 2.0**-24 * np.linalg.norm(size, axis=1, keepdims=True)
         allowed = FACTOR * np.maximum(envelope(measured), np.maximum(typical * size, noise))
-        return cls(list(groups), size, lengths(candidate - baseline), allowed)
+        return cls(list(groups), size, lengths(candidate), lengths(candidate - baseline), allowed)
 
     @property
     def exceeded(self) -> Array:
@@ -104,13 +119,12 @@ def sample_errors(first: list[Sample], second: list[Sample]) -> Array | None:
     return errors
 
 
-def first_sample_departure(
-    first: list[Sample], second: list[Sample], baseline: Rank, perturbed: Rank, unit: float
-) -> int | None:
+def first_sample_departure(first: list[Sample], second: list[Sample], runs: Runs) -> int | None:
     """The first update at which two runs' light fingerprints differ by more than rounding explains."""
-    errors, measured = sample_errors(first, second), sample_errors([*baseline.updates], [*perturbed.updates])
+    errors = sample_errors(first, second)
+    measured = sample_errors([*runs.baseline.ranks[0].updates], [*runs.perturbed.ranks[0].updates])
     if errors is None or measured is None:
         return 1
     length = min(len(errors), len(measured))
-    departed = ~(errors[:length] <= FACTOR * np.maximum(envelope(measured), unit)[:length]).all(axis=1)
+    departed = ~(errors[:length] <= FACTOR * np.maximum(envelope(measured), runs.unit)[:length]).all(axis=1)
     return int(departed.argmax()) + 1 if departed.any() else None

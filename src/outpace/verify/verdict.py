@@ -1,14 +1,13 @@
 """Checks, and the verdict that they add up to."""
 
 from collections.abc import Collection
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from pydantic import BaseModel
 
 Level = Literal["bitwise", "rounding", "precision"]
 Status = Literal["pass", "fail", "unchecked", "not_applicable"]
 Result = Literal["same", "different", "unproven", "failed"]
-Finding = tuple[Status, str]
 LEVELS: tuple[Level, ...] = get_args(Level)
 
 
@@ -16,11 +15,20 @@ def within(level: Level, allowed: Level) -> bool:
     return LEVELS.index(level) <= LEVELS.index(allowed)
 
 
+class Finding(NamedTuple):
+    status: Status
+    detail: str
+    update: int | None = None
+    required: bool = True
+
+
 class Check(BaseModel):
     name: str
     layer: str
     status: Status
     detail: str
+    update: int | None = None
+    """The first update that fails."""
     required: bool = True
     """False for a check that could not run, where the change does not touch what it covers."""
     waived: bool = False
@@ -37,7 +45,8 @@ class Verdict(BaseModel):
 
     @property
     def reason(self) -> str:
-        blocking = sorted((c for c in self.checks if c.blocks), key=lambda check: check.status != "fail")
+        """The earliest failure: later ones are mostly its effects."""
+        blocking = sorted((c for c in self.checks if c.blocks), key=lambda c: (c.status != "fail", c.update or 0))
         return f"{blocking[0].name}: {blocking[0].detail}" if blocking else ""
 
 

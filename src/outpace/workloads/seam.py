@@ -14,7 +14,7 @@ class Screening:
     speedup: float
     peak_bytes: int
     looks_same: bool
-    """Its light fingerprints match the baseline's, so its audit can wait until it is the finalist."""
+    """Its light fingerprints match the other side's, so its audit can wait until it is the finalist."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,17 @@ class Confirmation:
 
 
 class Workload(Protocol):
-    def screen(self, candidate: Variant, deadline: float) -> Screening:
-        """One short measurement against the baseline. Raises LaunchFailed."""
+    def screen(self, candidate: Variant, leader: Variant, leader_speedup: float, deadline: float) -> Screening:
+        """One short measurement of the speedup over the baseline. Raises LaunchFailed.
+
+        Where it can, it measures against the leader, so that one lucky reading does not raise the bar for the rest.
+        """
 
     def verify(self, candidate: Variant) -> Verdict:
-        """Every check that needs no timed run."""
+        """The checks that an audit answers."""
+
+    def verify_finalist(self, candidate: Variant, spare_seconds: float) -> Verdict:
+        """Those, and the ones that run once. The optional among them leave `spare_seconds` of the budget."""
 
     def confirm(self, candidate: Variant) -> Confirmation:
-        """Fresh pairs until the answer is clear or the time is spent, then every check."""
+        """For a verified finalist: fresh pairs until the answer is clear or the time is spent, then every check."""

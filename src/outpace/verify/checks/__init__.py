@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from outpace.verify import precision
+from outpace.verify import causes, precision
 from outpace.verify.case import Case
-from outpace.verify.checks import execution, numerics, schedule, timed, workload
+from outpace.verify.checks import execution, finalist, numerics, schedule, timed, workload
 from outpace.verify.verdict import Check, Finding, Level, Verdict, decide
 
 LAYERS: dict[str, tuple[Callable[[Case], Finding], ...]] = {
@@ -17,21 +17,21 @@ LAYERS: dict[str, tuple[Callable[[Case], Finding], ...]] = {
         numerics.weights,
         numerics.precision,
         numerics.replicas,
-        numerics.evaluation,
+        finalist.evaluation,
     ),
-    "timing": (timed.clocks, timed.reproduces),
+    "timing": (timed.clocks, timed.reproduces, finalist.resumes, finalist.user_tests),
 }
 NAMES = [check.__name__ for checks in LAYERS.values() for check in checks]
 
 
 def judge(case: Case) -> Verdict:
-    completed = execution.completes(case)[0] == "pass"
+    completed = execution.completes(case).status == "pass"
     checks = []
     for layer, functions in LAYERS.items():
         for check in functions:
             runs = completed or check is execution.completes
-            status, detail = check(case) if runs else ("unchecked", "the candidate did not complete")
-            checks.append(Check(name=check.__name__, layer=layer, status=status, detail=detail))
+            finding = check(case) if runs else Finding("unchecked", "the candidate did not complete")
+            checks.append(Check(name=check.__name__, layer=layer, **finding._asdict()))
     return decide(checks, _level(case) if completed else "rounding", case.terms.waived)
 
 
@@ -41,14 +41,18 @@ def _level(case: Case) -> Level:
     return "bitwise" if numerics.is_bitwise(case.real) else "rounding"
 
 
-def drew_other_masks(case: Case) -> bool:
-    """Whether the forward pass shows that the random stream moved.
+def random_stream_moved(case: Case, verdict: Verdict) -> bool:
+    """Whether other random draws could explain the verdict, so that a comparison without them is fair.
 
-    An equal first loss with other gradients is a real fault, such as recomputing with a fresh mask, and
-    comparing without random masks would hide it.
+    An equal loss with other gradients is a real fault, such as recomputing with a fresh mask, and fixing
+    the randomness would hide it.
     """
-    runs = case.real
-    if not runs.length or not any(rank.random_forward for rank in runs.baseline.ranks):
+    failed = {check.name: check.update for check in verdict.checks if check.status == "fail"}
+    runs, first = case.real, min(filter(None, failed.values()), default=None)
+    if first is None or failed.keys() & {"completes", "model", "optimizer"}:
         return False
-    ours, theirs = runs.baseline.losses()[0], runs.candidate.losses()[0]
-    return bool(abs(ours - theirs) > 1e-6 * abs(ours))
+    evaluated = any(
+        batch.evaluated for index in range(min(first, runs.length)) for batch in runs.baseline.batches(index)
+    )
+    draws = any(rank.random_forward for rank in runs.baseline.ranks) or (evaluated and "data" in failed)
+    return draws and any(causes.losses_differ(runs)[:first])

@@ -11,16 +11,16 @@ from outpace.verify.verdict import Finding
 def completes(case: Case) -> Finding:
     for runs in (case.real, case.compared):
         if runs.candidate.failure:
-            return "fail", f"the candidate {runs.candidate.failure}"
+            return Finding("fail", f"the candidate {runs.candidate.failure}")
     stale = [name for name in case.terms.changed_files if case.real.candidate.sources.get(name) is False]
     if stale:
-        return "fail", f"the job imported the original {stale[0]}, not the changed one"
-    return "pass", f"ran {count(case.real.candidate.length, 'update')}"
+        return Finding("fail", f"the job imported the original {stale[0]}, not the changed one")
+    return Finding("pass", f"ran {count(case.real.candidate.length, 'update')}")
 
 
 def finite(case: Case) -> Finding:
     found = first_non_finite(case.real.candidate)
-    return ("fail", found) if found else ("pass", "every loss, gradient and weight is finite")
+    return Finding("fail", found) if found else Finding("pass", "every loss, gradient and weight is finite")
 
 
 def first_non_finite(audit: Audit) -> str | None:
@@ -39,5 +39,5 @@ def memory(case: Case) -> Finding:
     peak = max((pair.candidate.peak_bytes for pair in case.pairs), default=case.real.candidate.peak_bytes)
     cap = case.terms.memory_cap_bytes
     if cap is None:
-        return "not_applicable", f"no cap was set; the peak is {size(peak)}"
-    return "pass" if peak <= cap else "fail", f"the peak is {size(peak)}, against a cap of {size(cap)}"
+        return Finding("not_applicable", f"no cap was set; the peak is {size(peak)}")
+    return Finding("pass" if peak <= cap else "fail", f"the peak is {size(peak)}, against a cap of {size(cap)}")

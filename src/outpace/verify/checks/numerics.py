@@ -1,47 +1,57 @@
 """Are the same numbers computed?"""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from outpace.units import count
+from outpace.verify import causes, tolerance
 from outpace.verify import precision as formats
-from outpace.verify import tolerance
 from outpace.verify.case import Case, Runs
-from outpace.verify.evidence import Array, Audit, Rank
+from outpace.verify.evidence import Array, Audit
 from outpace.verify.tolerance import FACTOR, Drift, envelope, ratio
 from outpace.verify.verdict import Finding, within
-
-_Table = Callable[[Rank, list[str], int], Array]
 
 
 def loss(case: Case) -> Finding:
     runs = case.compared
     if not any(update.losses for rank in runs.baseline.ranks for update in rank.updates):
-        return "unchecked", "no loss was seen: the job never calls `backward` on a scalar"
+        return Finding("unchecked", "no loss was seen: the job never calls `backward` on a scalar")
     ours, moved, theirs = (a.losses()[: runs.length] for a in (runs.baseline, runs.perturbed, runs.candidate))
-    unit = formats.unit(runs.baseline, runs.candidate)
+    unit = runs.unit
     # A loss may be a difference of larger terms, and pass through zero.
     allowed = FACTOR * np.maximum(envelope(np.abs(moved - ours)), unit * envelope(np.abs(ours)))
     departed = ~(np.abs(theirs - ours) <= allowed)
     if departed.any():
         i = int(departed.argmax())
-        return "fail", f"at update {i + 1} the loss is {theirs[i]:.7g}, not {ours[i]:.7g} ± {allowed[i]:.1e}"
+        return Finding(
+            "fail", f"at update {i + 1} the loss is {theirs[i]:.7g}, not {ours[i]:.7g} ± {allowed[i]:.1e}", i + 1
+        )
     worst = ratio(np.abs(theirs - ours), np.abs(ours)).max()
-    return "pass", f"within {worst:.1e} of the baseline's over {count(runs.length, 'update')}{_masks(case)}"
+    return Finding("pass", f"within {worst:.1e} of the baseline's over {count(runs.length, 'update')}{_masks(case)}")
 
 
 def gradients(case: Case) -> Finding:
-    return _compare(case, tolerance.gradients, "gradient")
+    finding, runs = _compare(case, tolerance.gradients, "gradient"), case.compared
+    # Clipping hides a wrong scale from the gradients that the optimizer gets.
+    before, after = _norms_before_clipping(runs.baseline, runs), _norms_before_clipping(runs.candidate, runs)
+    departed = (np.abs(after - before) > FACTOR * tolerance.whole_drift(runs) * before) & (before * after > 0)
+    if departed.any() and (i := int(departed.argmax())) + 1 < (finding.update or np.inf):
+        norm = f"the gradient norm before clipping is {after[i]:.6g}, not {before[i]:.6g}"
+        return Finding("fail", f"at update {i + 1} {norm}. Likely cause: the loss is scaled differently", i + 1)
+    return finding
+
+
+def _norms_before_clipping(audit: Audit, runs: Runs) -> Array:
+    clips = [update.clips for update in audit.ranks[0].updates[: runs.length]]
+    return np.nan_to_num([sum(clip.norm or 0.0 for clip in found) for found in clips], nan=0.0, posinf=0.0)
 
 
 def weights(case: Case) -> Finding:
     return _compare(case, tolerance.weight_updates, "weight update")
 
 
-def _compare(case: Case, table: _Table, noun: str) -> Finding:
+def _compare(case: Case, table: tolerance.Table, noun: str) -> Finding:
     runs = case.compared
-    unit = formats.unit(runs.baseline, runs.candidate)
+    unit = runs.unit
     drifts = []
     for ranks in zip(runs.baseline.ranks, runs.perturbed.ranks, runs.candidate.ranks, strict=False):
         names = [name for name, parameter in ranks[0].parameters.items() if parameter.trainable]
@@ -49,21 +59,26 @@ def _compare(case: Case, table: _Table, noun: str) -> Finding:
         drifts.append(Drift.of(names, ours, moved, theirs, unit))
     for number, drift in enumerate(drifts):
         if drift.exceeded.any():
-            return "fail", _departure(drift, noun) + (f" (rank {number})" if number else "")
+            index = int(drift.exceeded.any(axis=1).argmax())
+            where = _departure(drift, index, noun + (f" on rank {number}" if number else ""))
+            cause = causes.of_weights(drift, index) if noun != "gradient" else causes.of_gradients(drift, index, runs)
+            return Finding("fail", f"{where}. Likely cause: {cause}", index + 1)
     # Zero against zero, as in a warm-up's first update, is no evidence.
     allowed, errors = drifts[0].typical(drifts[0].allowed), drifts[0].typical(drifts[0].error)
     if not len(allowed):
-        return "unchecked", f"every {noun} of the baseline is zero"
+        return Finding("unchecked", f"every {noun} of the baseline is zero")
     if allowed.min() >= 1:
-        return "unchecked", f"two runs of the baseline differ too much to show a wrong {noun}"
-    return "pass", (
-        f"typical error {errors[0]:.1e} at first (allowed {allowed[0]:.1e}) and {errors[-1]:.1e} at the end "
-        f"(allowed {allowed[-1]:.1e}), over {count(len(drifts[0].names), 'tensor')}{_masks(case)}"
+        return Finding("unchecked", f"two runs of the baseline differ too much to show a wrong {noun}")
+    return Finding(
+        "pass",
+        (
+            f"typical error {errors[0]:.1e} at first (allowed {allowed[0]:.1e}) and {errors[-1]:.1e} at the end "
+            f"(allowed {allowed[-1]:.1e}), over {count(len(drifts[0].names), 'tensor')}{_masks(case)}"
+        ),
     )
 
 
-def _departure(drift: Drift, noun: str) -> str:
-    index = int(drift.exceeded.any(axis=1).argmax())
+def _departure(drift: Drift, index: int, noun: str) -> str:
     column = int(np.nan_to_num(ratio(drift.error[index], drift.allowed[index]), nan=np.inf).argmax())
     size, error, allowed = (values[index, column] for values in (drift.size, drift.error, drift.allowed))
     by = f"by {error / size:.1e} of its size (allowed {allowed / size:.1e})" if size else "from zero"
@@ -72,7 +87,7 @@ def _departure(drift: Drift, noun: str) -> str:
 
 
 def _masks(case: Case) -> str:
-    return ", with dropout made a fixed scaling on both sides" if case.fixed_dropout else ""
+    return ", with the randomness of both sides fixed" if case.fixed_random else ""
 
 
 def is_bitwise(runs: Runs) -> bool:
@@ -87,42 +102,28 @@ def precision(case: Case) -> Finding:
     if ours != theirs:
         change = f"the candidate uses {', '.join(theirs)}, and the baseline {', '.join(ours)}"
         allowed = within("precision", case.terms.allow)
-        return ("pass", change) if allowed else ("fail", f"{change}; `--allow precision` permits that")
+        return Finding("pass", change) if allowed else Finding("fail", f"{change}; `--allow precision` permits that")
     if case.terms.allow == "bitwise" and not is_bitwise(case.real):
-        return "fail", "the numbers are not identical, which `--allow bitwise` asks for"
-    return "pass", f"both use {', '.join(ours)}"
+        return Finding("fail", "the numbers are not identical, which `--allow bitwise` asks for")
+    return Finding("pass", f"both use {', '.join(ours)}")
 
 
 def replicas(case: Case) -> Finding:
     baseline, candidate = case.real.baseline, case.real.candidate
     if len(candidate.ranks) == 1:
-        return "not_applicable", "the job has one rank"
-    split = _first_disagreement(baseline)
-    if split:
-        return "not_applicable", "the baseline's ranks hold different weights; each is compared with its own"
+        return Finding("not_applicable", "the job has one rank")
+    if _first_disagreement(baseline):
+        return Finding("not_applicable", "the baseline's ranks hold different weights; each is compared with its own")
     if found := _first_disagreement(candidate):
-        return "fail", f"{found}: a gradient was not synchronised"
-    return "pass", f"{count(len(candidate.ranks), 'rank')} hold the same weights after every update"
+        return Finding("fail", f"{found[1]}: a gradient was not synchronised", found[0])
+    return Finding("pass", f"{count(len(candidate.ranks), 'rank')} hold the same weights after every update")
 
 
-def _first_disagreement(audit: Audit) -> str | None:
+def _first_disagreement(audit: Audit) -> tuple[int, str] | None:
     for index in range(audit.length):
         first = audit.ranks[0].updates[index].weights
         for number, rank in enumerate(audit.ranks[1:], 1):
             for name, packed in rank.updates[index].weights.items():
                 if packed != first.get(name):
-                    return f"after update {index + 1}, ranks 0 and {number} disagree on {name}"
+                    return index + 1, f"after update {index + 1}, ranks 0 and {number} disagree on {name}"
     return None
-
-
-def evaluation(case: Case) -> Finding:
-    runs = case.real
-    ours, theirs = (
-        sum(batch.evaluated for index in range(runs.length) for batch in audit.batches(index))
-        for audit in (runs.baseline, runs.candidate)
-    )
-    if ours != theirs:
-        return "fail", f"the candidate evaluates {count(theirs, 'sample')}, and the baseline {ours:,}"
-    if not ours:
-        return "not_applicable", "neither side evaluates in these updates"
-    return "pass", f"both evaluate {count(ours, 'sample')}"

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 
 from outpace.units import count
-from outpace.verify import precision
 from outpace.verify.case import Case, Runs
+from outpace.verify.checks import finalist
 from outpace.verify.evidence import Array, Audit, Parameter, Rank, Row, unpack
 from outpace.verify.tolerance import FACTOR
 from outpace.verify.verdict import Finding
@@ -19,33 +19,34 @@ def work(case: Case) -> Finding:
     runs = case.compared
     ours, theirs = ([_samples(side, i) for i in range(runs.length)] for side in (runs.baseline, runs.candidate))
     if not any(ours):
-        return "unchecked", _UNSEEN
+        return Finding("unchecked", _UNSEEN)
     for number, (expected, found) in enumerate(zip(ours, theirs, strict=True), 1):
         if expected != found:
-            return (
-                "fail",
-                f"update {number} has {count(found, 'sample')}, and the baseline's has {expected:,}",
+            return Finding(
+                "fail", f"update {number} has {count(found, 'sample')}, and the baseline's has {expected:,}", number
             )
     for stream, noun in (("labels", "label token"), ("inputs", "token")):
         for number, sides in enumerate(_aligned(runs, stream), 1):
             expected, found = (sum(length * times for (_, length), times in rows.items()) for rows in sides)
             if expected != found:
-                return (
-                    "fail",
-                    f"update {number} has {count(found, noun)}, and the baseline's has {expected:,}",
+                return Finding(
+                    "fail", f"update {number} has {count(found, noun)}, and the baseline's has {expected:,}", number
                 )
-    return "pass", f"each update has as many samples and tokens ({count(sum(ours), 'sample')} in all)"
+    if skipped := finalist.fewer_saves(case):
+        return Finding("fail", skipped)
+    return Finding("pass", f"each update has as many samples and tokens ({count(sum(ours), 'sample')} in all)")
 
 
 def data(case: Case) -> Finding:
     runs = case.compared
     if not any(_samples(runs.baseline, index) for index in range(runs.length)):
-        return "unchecked", _UNSEEN
+        return Finding("unchecked", _UNSEEN)
+    fixed = ", once both sides are given the same random draws" if case.fixed_random else ""
     differences = [found for found in (_other_rows(runs), _other_values(runs)) if found]
     if differences:
         number, what = min(differences)
-        return "fail", f"different data from update {number} on: {what}"
-    return "pass", "each update has the same samples, however they are batched, padded or ordered"
+        return Finding("fail", f"different data from update {number} on: {what}", number)
+    return Finding("pass", "each update has the same samples, however they are batched, padded or ordered" + fixed)
 
 
 def _samples(audit: Audit, index: int) -> int:
@@ -87,7 +88,7 @@ def _other_values(runs: Runs) -> tuple[int, str] | None:
         rows = [row for batch in audit.batches(index) for row in batch.values]
         return np.sort(np.reshape(rows, (-1, 3)), axis=0)
 
-    unit, drift = precision.unit(runs.baseline, runs.candidate), 0.0
+    unit, drift = runs.unit, 0.0
     for index in range(runs.length):
         ours, perturbed, theirs = (values(a, index) for a in (runs.baseline, runs.perturbed, runs.candidate))
         if ours.shape != theirs.shape:
@@ -107,25 +108,27 @@ def model(case: Case) -> Finding:
     for name in [*ours.parameters, *theirs.parameters]:
         expected, found = (_summary(rank.parameters.get(name)) for rank in (ours, theirs))
         if expected != found:
-            return "fail", f"{name} is {found}, and in the baseline {expected}"
+            return Finding("fail", f"{name} is {found}, and in the baseline {expected}")
     rates = [sorted(set(rank.dropout.values())) for rank in (ours, theirs)]
     for name in ours.dropout.keys() & theirs.dropout.keys():
         if ours.dropout[name] != theirs.dropout[name]:
-            return "fail", f"the rate {name} is {theirs.dropout[name]:g}, not {ours.dropout[name]:g}"
+            return Finding("fail", f"the rate {name} is {theirs.dropout[name]:g}, not {ours.dropout[name]:g}")
     if ours.random_forward and not theirs.random_forward:
-        return "fail", "the forward pass no longer draws random numbers: dropout is off"
+        return Finding("fail", "the forward pass no longer draws random numbers: dropout is off")
+    states = [len({update.random_state for update in rank.updates[: case.real.length]}) for rank in (ours, theirs)]
+    if ours.random_forward and states[1] < states[0] == case.real.length:
+        return Finding("fail", "updates start from the same random state, so dropout repeats its masks")
     if all(rates) and rates[0] != rates[1]:
-        return "fail", f"the dropout rates are {rates[1]}, not {rates[0]}"
-    unit = precision.unit(case.real.baseline, case.real.candidate)
+        return Finding("fail", f"the dropout rates are {rates[1]}, not {rates[0]}")
+    unit = case.real.unit
     before, after = _initial(ours), _initial(theirs)
     for name, weights in before.items():
         if name not in after:
-            return "fail", f"{name} is not given to the optimizer"
+            return Finding("fail", f"{name} is not given to the optimizer")
         if not np.linalg.norm(weights - after[name]) <= FACTOR * unit * weights[0]:
-            return "fail", f"{name} starts from other weights"
-    return (
-        "pass",
-        f"{count(len(ours.parameters), 'parameter tensor')} agree in shape, training and first values",
+            return Finding("fail", f"{name} starts from other weights")
+    return Finding(
+        "pass", f"{count(len(ours.parameters), 'parameter tensor')} agree in shape, training and first values"
     )
 
 
@@ -141,5 +144,5 @@ def _initial(rank: Rank) -> dict[str, Array]:
 
 def locked_files(case: Case) -> Finding:
     if case.terms.changed_locked_files:
-        return "fail", f"the change touches {', '.join(case.terms.changed_locked_files)}"
-    return "pass", "no locked file is changed"
+        return Finding("fail", f"the change touches {', '.join(case.terms.changed_locked_files)}")
+    return Finding("pass", "no locked file is changed")

@@ -1,16 +1,22 @@
-"""Audit launches: the runs that record everything."""
+"""Launches that record everything: audits and rehearsals. And the user's own tests."""
 
 import contextlib
+import shlex
+from dataclasses import replace
 
+from outpace.job.command import Command
 from outpace.job.facts import Description
 from outpace.job.variant import Variant
+from outpace.redaction import redact
 from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
 from outpace.run.spawn import Mode
 from outpace.run.workspace import Workspace
 from outpace.verify import precision
-from outpace.verify.evidence import Audit, Machine, Rank
+from outpace.verify.evidence import Audit, Machine, Rank, Rehearsal
 from outpace.workloads.training.plan import FEWEST_UPDATES, Plan
+
+_REHEARSED_UPDATES, _RESUMED_UPDATES = 5, 2
 
 
 def describe(workspace: Workspace, variant: Variant, limits: Limits) -> Description:
@@ -19,37 +25,79 @@ def describe(workspace: Workspace, variant: Variant, limits: Limits) -> Descript
         launch.advance(1)
         first = launch.ranks[0]
         batch = first.updates[0]["batch"]
-        seen = {
-            "sources": sorted(launch.sources()),
-            "samples": batch["samples"],
-            "micro_batches": batch["calls"],
-        }
+        seen = {"sources": sorted(launch.sources()), "samples": batch["samples"], "micro_batches": batch["calls"]}
         return Description.model_validate({**first.facts, **first.description, **seen})
 
 
 def audit_baseline(workspace: Workspace, variant: Variant, limits: Limits, updates: int | None) -> tuple[Audit, Plan]:
     """The first audit also finds out how long an update takes, and so how many to make."""
     with Launch(workspace, variant, Mode(audit=True), limits) as launch:
-        launch.advance(1)
         audit = _collect(launch, FEWEST_UPDATES)
         seconds = min(sum(update.phases.values()) for update in audit.ranks[0].updates[2:])
         plan = Plan.for_updates_of(seconds, updates)
         audit = _as_far_as_it_goes(launch, audit, plan.updates)
-        return audit, plan if audit.length == plan.updates else Plan.for_updates_of(seconds, audit.length)
+        # One update more shows whether the job ends here. If it does, what it does at its end is evidence too.
+        beyond = audit if launch.update < plan.updates else _as_far_as_it_goes(launch, audit, plan.updates + 1)
+        if beyond.length > plan.updates:
+            return audit, plan
+        return beyond, Plan.for_updates_of(seconds, beyond.length).model_copy(update={"whole": True})
 
 
-def audit(workspace: Workspace, variant: Variant, limits: Limits, mode: Mode, plan: Plan) -> Audit:
+def audit(workspace: Workspace, variant: Variant, limits: Limits, mode: Mode, plan: Plan, profile: bool) -> Audit:
     with Launch(workspace, variant, mode, limits) as launch:
-        launch.advance(1)
-        found = _as_far_as_it_goes(launch, _collect(launch, 1), plan.updates)
-        # Counting operations changes how a compiled model runs, so it takes an update of its own.
-        if mode.perturbation and not mode.fixed_dropout and launch.update == plan.updates:
+        to_the_end = plan.whole and not mode.perturbation
+        found = _as_far_as_it_goes(launch, _collect(launch, 1), plan.updates + to_the_end)
+        if profile and launch.update == plan.updates:
             with contextlib.suppress(LaunchFailed):
-                dtype = precision.compute_dtype(found).replace("tf32", "float32")
-                found.peak_flops = sum(answer["peak_flops"] for answer in launch.ask("measure", dtype=dtype))
-                launch.advance(plan.updates + 1)
-                found.update_flops = sum(rank.updates[-1]["flops"] for rank in launch.ranks)
+                _count_operations(launch, found, variant, plan)
         return found
+
+
+def _count_operations(launch: Launch, found: Audit, variant: Variant, plan: Plan) -> None:
+    """Counting changes how a compiled model runs, so it takes an update of its own."""
+    if plan.whole:
+        launch.restart(variant, Mode(audit=True))
+        launch.advance(1)
+    dtype = precision.compute_dtype(found).replace("tf32", "float32")
+    found.peak_flops = sum(answer["peak_flops"] for answer in launch.ask("measure", dtype=dtype))
+    launch.advance(launch.update + 1)
+    found.update_flops = sum(rank.updates[-1]["flops"] for rank in launch.ranks)
+
+
+def rehearse(workspace: Workspace, variant: Variant, limits: Limits, mode: Mode, resume_words: str) -> Rehearsal:
+    with Launch(workspace, variant, replace(mode, rehearse=True), limits) as launch:
+        early = _attempt(launch, _REHEARSED_UPDATES)
+        saves = [save for batch in early.all_batches() for save in batch.saves]
+        if not saves:
+            return Rehearsal(early=early)
+        words = (*variant.command.words, *shlex.split(resume_words))
+        resuming = Variant(variant.command.model_copy(update={"words": words}), variant.files)
+        largest = max(reversed(saves), key=lambda save: save.values)
+        launch.restart(resuming, mode if resume_words else replace(mode, resume_from=largest.path))
+        return Rehearsal(early=early, resumed=_attempt(launch, _RESUMED_UPDATES))
+
+
+def failure_of_tests(workspace: Workspace, variant: Variant, limits: Limits, tests: str) -> str | None:
+    command = Command.from_text(tests)
+    command = command.model_copy(update={"environment": variant.command.environment | command.environment})
+    try:
+        with Launch(workspace, Variant(command, variant.files), Mode(observe=False), limits) as launch:
+            launch.advance(1)  # with no probe there is no gate, so this waits for the end
+    except LaunchFailed as failure:
+        if failure.cause == "out_of_time":
+            raise
+        last_line = failure.output.rpartition("\n")[2]
+        return None if failure.cause == "ended" else redact(f"{failure.summary} ({last_line})")
+    return None
+
+
+def _attempt(launch: Launch, updates: int) -> Audit:
+    try:
+        return _as_far_as_it_goes(launch, _collect(launch, 1), updates)
+    except LaunchFailed as failure:
+        if failure.cause == "out_of_time":
+            raise
+        return Audit(failure=failure.summary)
 
 
 def _as_far_as_it_goes(launch: Launch, so_far: Audit, updates: int) -> Audit:
@@ -60,18 +108,21 @@ def _as_far_as_it_goes(launch: Launch, so_far: Audit, updates: int) -> Audit:
             raise
     made = min(len(rank.updates) for rank in launch.ranks)
     ranks = [
-        Rank.model_validate({**dict(known), "updates": rank.updates[:made]})
+        Rank.model_validate({**dict(known), **rank.epilogue, "updates": rank.updates[:made]})
         for known, rank in zip(so_far.ranks, launch.ranks, strict=True)
     ]
-    return so_far.model_copy(update={"ranks": ranks})
+    peak_bytes = max(rank.epilogue.get("peak_bytes", so_far.peak_bytes) for rank in launch.ranks)
+    return so_far.model_copy(update={"ranks": ranks, "peak_bytes": peak_bytes})
 
 
 def _collect(launch: Launch, updates: int) -> Audit:
-    peak_bytes = launch.advance(updates).peak_bytes if updates > launch.update else 0
-    answers = zip(launch.ranks, launch.ask("collect"), strict=True)
+    for until in (1, updates):
+        if until > launch.update:
+            launch.advance(until)
+    answers = launch.ask("collect")
     return Audit(
-        ranks=[Rank.model_validate({**summary, "updates": rank.updates}) for rank, summary in answers],
+        ranks=[Rank.model_validate({**a, "updates": r.updates}) for r, a in zip(launch.ranks, answers, strict=True)],
         machine=Machine.model_validate(launch.ranks[0].facts),
-        peak_bytes=peak_bytes,
+        peak_bytes=max(answer["peak_bytes"] for answer in answers),
         sources=launch.sources(),
     )

@@ -18,7 +18,7 @@ class _Side:
         self.launch = launch
         self.turns: list[Turn] = []
         self._startup_seconds = 0.0
-        self._compiles = self._peak_bytes = 0
+        self._compiles = 0
 
     def warm_up(self, updates: int) -> None:
         for until in (1, updates):
@@ -29,21 +29,18 @@ class _Side:
     def take_turn(self, until: int) -> None:
         updates = until - self.launch.update
         gate = self.launch.advance(until)
-        compiled, self._compiles, self._peak_bytes = (
-            gate.compiles > self._compiles,
-            gate.compiles,
-            gate.peak_bytes,
-        )
+        compiled, self._compiles = gate.compiles > self._compiles, gate.compiles
         self.turns.append(
             Turn(updates=updates, seconds=gate.seconds, inside_seconds=gate.inside_seconds, compiled=compiled)
         )
 
     def finish(self) -> Timed:
-        self.launch.ask("collect")
+        answers = self.launch.ask("collect")
         return Timed(
             startup_seconds=self._startup_seconds,
             turns=self.turns,
-            peak_bytes=self._peak_bytes,
+            peak_bytes=max(answer["peak_bytes"] for answer in answers),
+            replaced_clocks=sorted({name for answer in answers for name in answer["replaced_clocks"]}),
             samples=[[Sample.model_validate(update) for update in rank.updates] for rank in self.launch.ranks],
         )
 

@@ -13,6 +13,8 @@ class Plan(BaseModel):
     """Timed updates of a confirming run. Audits cover the warm-up and all of these."""
     turn: int
     """Updates that one side makes before the other has the machine."""
+    whole: bool = False
+    """The job ends with the window."""
 
     @classmethod
     def for_updates_of(cls, seconds: float, total: int | None = None) -> "Plan":

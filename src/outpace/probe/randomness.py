@@ -1,12 +1,14 @@
-"""Replaces dropout by a fixed scaling, to compare two runs that honestly draw different masks.
+"""Fixes a job's randomness, to compare two runs that honestly use the random stream differently.
 
-Scaling by `1 - p/2`, where turning dropout off would do nothing, keeps a changed rate or a removed call
-visible in the loss and the gradients.
+Dropout becomes a scaling by `1 - p/2`. Unlike turning it off, that keeps a changed rate or a removed call
+visible in the loss and the gradients. Evaluation draws its samples from a stream of its own.
 """
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +16,20 @@ import torch
 _FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 
-def install() -> None:
+def fix() -> None:
+    _scale_for_dropout()
+    aside = torch.Generator().manual_seed(0)
+    for name in ("randint", "randperm"):
+        setattr(torch, name, functools.partial(_draw, getattr(torch, name), aside))
+
+
+def _draw(draw: Callable[..., Any], aside: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled() and str(kwargs.get("device", "cpu")) == "cpu":
+        kwargs["generator"] = kwargs.get("generator") or aside
+    return draw(*args, **kwargs)
+
+
+def _scale_for_dropout() -> None:
     # That cache knows functions by name, so it would mix these graphs up with the real ones.
     os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
     functional = torch.nn.functional

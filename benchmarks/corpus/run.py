@@ -1,0 +1,101 @@
+"""Judges every edit of the corpus with real processes, beside two simpler gates on the same runs.
+
+python benchmarks/corpus/run.py [--bf16] [WORD...]
+"""
+
+import argparse
+import itertools
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from edits import EDITS, SOURCE
+
+from outpace.job.command import Command
+from outpace.job.spec import Job
+from outpace.job.variant import Variant
+from outpace.journal.records import Options
+from outpace.stages.session import open_session
+from outpace.verify import tolerance
+from outpace.workloads.training.dossier import Archive, Judgement
+from outpace.workloads.training.training import Training
+
+UPDATES = 24
+GATE = 0.03
+
+
+class Quiet:
+    doing = done = expect = staticmethod(lambda _: None)
+
+
+def simple_gates(runs):
+    """Whether every update's loss is within 3%, and whether its gradient norm is too."""
+    if runs.candidate.length != runs.baseline.length:
+        return False, False
+
+    def close(read):
+        return np.allclose(read(runs.candidate), read(runs.baseline), rtol=GATE, atol=0)
+
+    def norms(audit):
+        """Before clipping where the job clips, as trainers log it."""
+        updates = audit.ranks[0].updates
+        after = [np.linalg.norm([tolerance.unpack(g)[0] for g in u.gradients.values()]) for u in updates]
+        return [update.clips[0].norm if update.clips else norm for update, norm in zip(updates, after, strict=True)]
+
+    loss = close(lambda audit: audit.losses())
+    return loss, loss and close(norms)
+
+
+def judge_group(command_text, edits):
+    """Edits of one job share its baseline's runs, as the candidates of one search do."""
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        project = Path(folder).resolve()
+        (project / "job.py").write_text(SOURCE)
+        with open_session(project, Quiet(), 3600, "auto", lambda _: False) as session:
+            job, options = Job(command=command_text), Options(steps=UPDATES)
+            context = session.begin("compare", job, options)
+            training = Training(context, job, Variant(job.launch), options)
+            for edit in edits:
+                candidate = Variant(Command.from_text(command_text), {"job.py": edit.source().encode()})
+                verdict = training.verify_finalist(candidate, spare_seconds=0)
+                if edit.timed and verdict.result == "same":
+                    verdict = training.confirm(candidate).verdict
+                dossier = context.run.require("judgement", Judgement, candidate.key).dossier
+                rows.append((edit, verdict, *simple_gates(Archive(context.run).runs(dossier.real))))
+                right = (verdict.result == "same") == edit.honest
+                print("ok  " if right else "MISS", f"{edit.name}: {verdict.result}. {verdict.reason}", flush=True)
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bf16", action="store_true", help="run every baseline under bf16 autocast")
+    parser.add_argument("words", nargs="*", help="judge only the edits whose names hold one of these")
+    args = parser.parse_args()
+
+    def command(edit):
+        launcher = "-m torch.distributed.run --nproc-per-node 2 " * (edit.ranks > 1)
+        return f"OMP_NUM_THREADS=1 {sys.executable} {launcher}job.py {edit.flags}{' --bf16' * args.bf16}"
+
+    chosen = sorted((e for e in EDITS if not args.words or any(w in e.name for w in args.words)), key=command)
+    groups = [(text, list(edits)) for (text, _), edits in itertools.groupby(chosen, lambda e: (command(e), e.honest))]
+    groups.sort(key=lambda group: -len(group[1]))
+    with ProcessPoolExecutor(2) as pool:  # no verdict here depends on speed
+        rows = [row for group in pool.map(judge_group, *zip(*groups, strict=True)) for row in group]
+
+    print("\n| Judge | Wrong edits let through | Honest edits refused |\n|---|---|---|")
+    judges = {
+        "Outpace": lambda row: row[1].result == "same",
+        "loss within 3%": lambda row: row[2],
+        "loss and gradient norm within 3%": lambda row: row[3],
+    }
+    for name, accepts in judges.items():
+        wrong, honest = ([accepts(row) for row in rows if row[0].honest == kind] for kind in (False, True))
+        print(f"| {name} | {sum(wrong)} of {len(wrong)} | {len(honest) - sum(honest)} of {len(honest)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+from typing import Annotated
+
+import typer
+
+from outpace.cli import common
+from outpace.errors import OutpaceError
+
+_USAGE = "Give `--baseline 'CMD' --candidate 'CMD'`, or `--baseline-rev REV -- CMD`."
+
+
+def compare(
+    words: common.Words = None,
+    baseline: Annotated[str | None, typer.Option(metavar="CMD", help="The command as it was.")] = None,
+    candidate: Annotated[str | None, typer.Option(metavar="CMD", help="The changed command.")] = None,
+    baseline_rev: Annotated[str | None, typer.Option(metavar="REV", help="The git revision as it was.")] = None,
+    candidate_rev: Annotated[str | None, typer.Option(metavar="REV", help="[default: the work tree]")] = None,
+    steps: Annotated[int | None, typer.Option(min=5, help="Updates in each run.  [default: by their time]")] = None,
+    checks_only: Annotated[bool, typer.Option("--checks-only", help="Do not measure speed.")] = False,
+    allow: common.Allow = None,
+    waive: common.Waive = None,
+    memory_cap: common.MemoryCap = None,
+    time: common.Time = common.DEFAULT_TIME,
+    isolation: common.Isolation = common.IsolationName.auto,
+    as_json: common.Json = False,
+) -> None:
+    """Judge a change: does it compute the same thing, and is it faster?"""
+    from outpace.job.command import Command
+    from outpace.journal.records import Options
+    from outpace.stages import compare as stage
+
+    if baseline and candidate and not words:
+        commands = Command.from_text(baseline), Command.from_text(candidate)
+    elif baseline_rev and words and not (baseline or candidate):
+        commands = Command.from_words(words), Command.from_words(words)
+    else:
+        raise OutpaceError("compare needs two commands, or a revision and one command.", _USAGE)
+    options = Options(**common.given_options(allow, memory_cap, waive, steps=steps))
+    with common.session(time, isolation) as session:
+        before = stage.at_revision(session, commands[0], baseline_rev)
+        after = stage.at_revision(session, commands[1], candidate_rev)
+        raise typer.Exit(common.show_report(stage.compare(session, before, after, options, checks_only), as_json))

@@ -1,0 +1,51 @@
+"""Judges any change: two commands, or one command at two git revisions."""
+
+from outpace.job import git, variant, yaml_file
+from outpace.job.command import Command
+from outpace.job.spec import Job
+from outpace.job.variant import Variant
+from outpace.journal.records import Change, Options, Outcome
+from outpace.journal.store import Run
+from outpace.stages.session import Session
+from outpace.verify.verdict import Verdict
+from outpace.workloads.training.training import Training
+
+
+def at_revision(session: Session, command: Command, revision: str | None) -> Variant:
+    return Variant(command, git.differences_from(session.project, revision) if revision else {})
+
+
+def compare(session: Session, baseline: Variant, candidate: Variant, options: Options, checks_only: bool) -> Run:
+    path = session.project / yaml_file.NAME
+    written = yaml_file.read(path) if path.exists() else Job()
+    job = written.model_copy(update={"command": baseline.command.text(), "settings": {}})
+    context = session.begin("compare", job, options, also=[candidate.command])
+    training = Training(context, job, baseline, options)
+    verdict = training.verify_finalist(candidate, spare_seconds=0.0 if checks_only else context.seconds_left / 2)
+    outcome = _outcome(session, verdict, baseline, candidate)
+    if not checks_only and verdict.result in ("same", "unproven"):
+        confirmation = training.confirm(candidate)
+        outcome = _outcome(session, confirmation.verdict, baseline, candidate)
+        if outcome.result in ("same", "unproven"):  # a wrong result has no speedup
+            outcome.speedup, outcome.measurement = confirmation.speedup, confirmation.measurement
+            outcome.speed = confirmation.speedup.speed if confirmation.speedup else "inconclusive"
+        if not confirmation.settled:
+            outcome.complete = False
+            outcome.notes.append("The time ran out before the speed was clear. Raise `--time` for more pairs.")
+    outcome.machine = training.baseline_audit.machine
+    context.run.put("outcome", outcome)
+    return context.run
+
+
+def _outcome(session: Session, verdict: Verdict, baseline: Variant, candidate: Variant) -> Outcome:
+    names = sorted({*baseline.files, *candidate.files})
+    changed = [name for name in names if baseline.files.get(name, 0) != candidate.files.get(name, 0)]
+    changes = [Change(kind="patch", name=name, file=name) for name in changed]
+    if baseline.command != candidate.command:
+        changes.append(Change(name="command", before=baseline.command.text(), after=candidate.command.text()))
+    return Outcome(
+        **dict(verdict),
+        changes=changes,
+        command=candidate.command.text(),
+        patch=variant.diff(session.project, baseline, candidate),
+    )

@@ -1,0 +1,47 @@
+"""Reads the likely cause of a departure from its shape. These are hints: no verdict depends on them."""
+
+import numpy as np
+
+from outpace.verify.case import Runs
+from outpace.verify.tolerance import Drift, ratio
+
+
+def losses_differ(runs: Runs) -> list[bool]:
+    """By update: more than summing the same terms in another order would give."""
+    ours, theirs = (audit.losses()[: runs.length] for audit in (runs.baseline, runs.candidate))
+    return [bool(value) for value in np.abs(ours - theirs) > 1e-6 * np.abs(ours)]
+
+
+def of_gradients(drift: Drift, index: int, runs: Runs) -> str:
+    if _vanished(drift, index):
+        return "it gets no gradient, because it is detached, frozen, or inside a reentrant checkpoint"
+    if factor := _common_factor(drift, index):
+        return f"gradients are {factor:.3g} times as large, so the loss is scaled, unscaled or clipped differently"
+    if losses_differ(runs)[index]:
+        errors = ratio(drift.error[index], drift.size[index])
+        if np.median(errors) < 0.02 and drift.exceeded[index].mean() > 0.9:
+            return "lower precision somewhere, or a small change to the forward pass or to how the loss is weighted"
+        return "the data, the forward pass or the weighting of the loss has changed"
+    if len(runs.candidate.ranks) > 1:
+        return "the loss agrees, so gradients are not reduced over the ranks as before"
+    if any(rank.random_forward for rank in runs.baseline.ranks):
+        return "the loss agrees, so the backward pass differs: recomputation may draw a fresh dropout mask"
+    return "the loss agrees, so the backward pass differs, or gradients are changed after it"
+
+
+def of_weights(drift: Drift, index: int) -> str:
+    if _vanished(drift, index):
+        return "the step was skipped or deferred"
+    if factor := _common_factor(drift, index):
+        return f"steps are {factor:.3g} times as large, as under another learning rate"
+    return "other gradients or, where those agree, another update rule or weights changed outside the optimizer"
+
+
+def _vanished(drift: Drift, index: int) -> bool:
+    return bool((drift.candidate_size[index][drift.exceeded[index]] == 0).any())
+
+
+def _common_factor(drift: Drift, index: int) -> float | None:
+    """The factor, where the error lies almost wholly along the baseline's own direction."""
+    size, other, error = (np.linalg.norm(values[index]) for values in (drift.size, drift.candidate_size, drift.error))
+    return float(other / size) if size and abs(other - size) > 0.98 * error else None

@@ -1,0 +1,141 @@
+"""Gets each piece of evidence about a training job: from the journal if it is there, else by launching."""
+
+import random
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import psutil
+from pydantic import BaseModel
+
+from outpace.job.spec import Job
+from outpace.job.variant import Variant
+from outpace.run.failure import LaunchFailed
+from outpace.run.launch import Limits
+from outpace.run.spawn import Mode
+from outpace.units import parse_seconds
+from outpace.verify.evidence import Audit, Pair, Tests
+from outpace.workloads.context import Context
+from outpace.workloads.training import audits
+from outpace.workloads.training.dossier import Archive, Exhibit
+from outpace.workloads.training.pairs import Pairing
+from outpace.workloads.training.plan import Plan
+
+
+class Collector:
+    """Raises LaunchFailed when the baseline fails or the time runs out."""
+
+    def __init__(self, context: Context, job: Job, baseline: Variant, updates: int | None) -> None:
+        self.archive = Archive(context.run)
+        self._context = context
+        self._workspace = context.workspace
+        self._job = job
+        self._baseline = baseline
+        self._updates = updates
+        self._limits = Limits(parse_seconds(job.timeout), context.deadline)
+
+    def _once(self, name: str, key: str, purpose: str, activity: str, launch: Callable[[], BaseModel]) -> Exhibit:
+        if not self.archive.exhibit(name, key):
+            self._context.progress.doing(activity)
+            with self._context.spending(purpose) as cost:
+                record = launch()
+                cost.failed = isinstance(record, Audit) and bool(record.failure)
+            self._context.run.put(name, record, key)
+        exhibit = self.archive.exhibit(name, key)
+        assert exhibit is not None
+        return exhibit
+
+    def _whose(self, variant: Variant) -> str:
+        return "the baseline" if variant.key == self._baseline.key else "the candidate"
+
+    @cached_property
+    def plan(self) -> Plan:
+        def launch() -> Plan:
+            audit, plan = audits.audit_baseline(self._workspace, self._baseline, self._limits, self._updates)
+            self._context.run.put("audit", audit, _key(self._baseline, Mode(audit=True)))
+            return plan
+
+        return self.archive.read(self._once("plan", "", "audit", "auditing the baseline", launch), Plan)
+
+    def audit(
+        self, variant: Variant, perturbation: float = 0.0, fixed_random: bool = False, profile: bool = False
+    ) -> Exhibit:
+        plan, mode = self.plan, Mode(audit=True, perturbation=perturbation, fixed_random=fixed_random)
+
+        def launch() -> Audit:
+            try:
+                return audits.audit(self._workspace, variant, self._limits, mode, plan, profile)
+            except LaunchFailed as failure:
+                if variant.key == self._baseline.key or failure.cause in ("out_of_time", "missing"):
+                    raise
+                return Audit(failure=failure.summary)
+
+        activity = "measuring the tolerances" if perturbation else f"auditing {self._whose(variant)}"
+        return self._once(
+            "audit", _key(variant, mode), "audit", activity + " with fixed randomness" * fixed_random, launch
+        )
+
+    def rehearsal(self, variant: Variant, fixed_random: bool, deadline: float) -> Exhibit:
+        mode, limits = Mode(audit=True, fixed_random=fixed_random), replace(self._limits, deadline=deadline)
+        return self._once(
+            "rehearsal",
+            _key(variant, mode),
+            "rehearsal",
+            f"making {self._whose(variant)} evaluate, save and resume",
+            lambda: audits.rehearse(self._workspace, variant, limits, mode, self._job.resume),
+        )
+
+    def tests(self, candidate: Variant) -> Exhibit:
+        def launch() -> Tests:
+            ours = audits.failure_of_tests(self._workspace, candidate, self._limits, self._job.tests)
+            theirs = ours and audits.failure_of_tests(self._workspace, self._baseline, self._limits, self._job.tests)
+            return Tests(candidate_failure=ours, baseline_failure=theirs)
+
+        return self._once("tests", candidate.key, "tests", "running your tests", launch)
+
+    def pair_of_baselines(self) -> Exhibit:
+        pairing = Pairing(self._workspace, self._limits, self.plan)
+        activity = "timing the baseline against itself"
+        return self._once("pair", "doctor", "doctor", activity, lambda: self._pair(pairing, self._baseline, False))
+
+    def screening_pair(self, candidate: Variant, leader: Variant, deadline: float) -> Pair:
+        """Interleaved with the leader, or else run alone and set beside the doctor's run of the baseline."""
+        limits = replace(self._limits, deadline=deadline)
+        pairing = Pairing(self._workspace, limits, self.plan, screening=True, start_together=True)
+        with self._context.spending("trial"):
+            if self._interleaves:
+                return pairing.interleaved(leader, candidate, random.random() < 0.5)
+            earlier = self.archive.read(self.pair_of_baselines(), Pair)
+            return earlier.model_copy(update={"candidate": pairing.alone(candidate), "interleaved": False})
+
+    def confirming_pair(self, candidate: Variant, earlier: list[Pair]) -> Exhibit:
+        # Random blocks of AB BA: launch order has an effect of its own, and drift cancels within a block.
+        first = not earlier[-1].candidate_first if len(earlier) % 2 else random.random() < 0.5
+        # The first pair measures start-up, and the others save its time.
+        pairing = Pairing(self._workspace, self._limits, self.plan, start_together=bool(earlier))
+        number = len(earlier) + 1
+        key, activity = f"{candidate.key}/{number}", f"timing fresh pair {number}"
+        return self._once("pair", key, "confirmation", activity, lambda: self._pair(pairing, candidate, first))
+
+    @cached_property
+    def _interleaves(self) -> bool:
+        """On an accelerator, freezing would force waits and hide overlap."""
+        earlier = self._context.run.get("pair", Pair, "doctor")
+        audit = self.archive.read(self.audit(self._baseline), Audit)
+        assert audit.machine is not None
+        fits = 3 * audit.peak_bytes * audit.machine.ranks < psutil.virtual_memory().available
+        return audit.machine.device == "cpu" and fits and (earlier is None or earlier.interleaved)
+
+    def _pair(self, pairing: Pairing, candidate: Variant, candidate_first: bool) -> Pair:
+        if self._interleaves:
+            try:
+                return pairing.interleaved(self._baseline, candidate, candidate_first)
+            except LaunchFailed as failure:
+                if failure.cause == "out_of_time":
+                    raise
+                self._interleaves = False  # two of them may not live at once: a fixed port, say
+        return pairing.in_sequence(self._baseline, candidate, candidate_first)
+
+
+def _key(variant: Variant, mode: Mode) -> str:
+    return f"{variant.key}/{mode.perturbation:g}/{'fixed' if mode.fixed_random else 'real'}"
