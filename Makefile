@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test lint bench-overhead
+.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration
 
 setup: .venv/.installed
 
@@ -22,7 +22,14 @@ lint: setup
 	"$(BIN)/lint-imports" --no-cache
 
 test: lint
-	"$(BIN)/pytest" --numprocesses 2 --dist worksteal
+	"$(BIN)/pytest" --numprocesses 2 --dist loadgroup
 
 bench-overhead: setup
-	"$(BIN)/python" benchmarks/overhead.py
+	"$(BIN)/python" benchmarks/overhead.py --memory
+
+bench-corpus: setup
+	"$(BIN)/python" benchmarks/corpus/run.py
+	"$(BIN)/python" benchmarks/corpus/run.py --bf16
+
+bench-calibration: setup
+	"$(BIN)/python" benchmarks/calibration.py "$$(mktemp)" --quiet 30 --loaded 30 --planted 10

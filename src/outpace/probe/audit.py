@@ -45,7 +45,7 @@ class Auditor:
         self._loss_scale = 1.0
         self._first_step: int | None = None
         self._backward_calls = 0
-        self._random_forward = False
+        self._random_forward = self._random_backward = False
         self._flops: Any = None
         self._number = 1
         self._schedule: dict[str, Any] = {}
@@ -103,7 +103,11 @@ class Auditor:
                 batches.add(self._update["batch"], inputs, args, kwargs)
             state = device.random_state(first.device) if training else None
             self._update["random_state"] = self._update["random_state"] or state
-        return self._watch.switch("forward" if training else "evaluation"), state, None if training else inputs
+        return (
+            self._watch.switch("forward" if training else "evaluation"),
+            state,
+            None if training or inputs is None else (inputs, module.training),
+        )
 
     def _leave_module(self, token: Any, output: Any) -> None:
         if token is None:
@@ -114,7 +118,7 @@ class Auditor:
         self._watch.switch(after if self._watch.current == "forward" else before)
         with self._unobserved():
             if evaluated is not None:
-                batches.add_evaluation(self._update["batch"], evaluated, output)
+                batches.add_evaluation(self._update["batch"], output, *evaluated)
             elif state and not self._random_forward:
                 self._random_forward = state != device.random_state(self._watch.device)
 
@@ -140,6 +144,7 @@ class Auditor:
         roots = [tensors] if torch.is_tensor(tensors) else list(tensors)
         losses = [root for root in roots if torch.is_tensor(root) and root.numel() == 1 and root.requires_grad]
         with self._unobserved():
+            state = device.random_state(self._watch.device)
             self._update["losses"] += [float(device.local(loss)) / self._loss_scale for loss in losses]
         if losses and torch.distributed.is_available() and torch.distributed.is_initialized():
             losses[0].register_hook(self._await_last_gradient)
@@ -153,6 +158,8 @@ class Auditor:
             if self._flops:
                 self._flops.in_backward = False
             self._watch.switch("between")
+            with self._unobserved():
+                self._random_backward |= state != device.random_state(self._watch.device)
 
     def _await_last_gradient(self, gradient: Any) -> None:
         """Queued first, this runs before DDP waits for its buckets: what follows is exposed communication."""
@@ -243,6 +250,7 @@ class Auditor:
             **self._model.describe(),
             "first_step": self._first_step or 0,
             "random_forward": self._random_forward,
+            "random_backward": self._random_backward,
             "schedule": self._schedule,
             "autocast": sorted({dtype for place, dtype in self._autocast if place == kind}),
             "tf32": _uses_tf32(kind, self._model.describe()["parameters"]),

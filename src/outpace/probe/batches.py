@@ -22,12 +22,13 @@ def empty() -> dict[str, Any]:
     return {"calls": 0, "samples": 0, "tokens": 0, "evaluated": 0, **lists}
 
 
-def add_evaluation(batch: dict[str, Any], inputs: Any, output: Any) -> None:
+def add_evaluation(batch: dict[str, Any], output: Any, inputs: Any, training_mode: bool) -> None:
     batch["evaluated"] += len(inputs)
     results = [tensor for tensor in outputs(output) if tensor.is_floating_point()]
     if results and len(batch["evaluations"]) < _MOST_EVALUATIONS:
         result = min(results, key=lambda tensor: bool(tensor.dim()))  # the loss, if there is one
-        batch["evaluations"].append({"shape": list(inputs.shape), "output": channel.pack(sketch.fingerprint(result))})
+        packed = channel.pack(sketch.fingerprint(result))
+        batch["evaluations"].append({"shape": list(inputs.shape), "output": packed, "training_mode": training_mode})
 
 
 def outputs(output: Any) -> list[Any]:

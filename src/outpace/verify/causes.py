@@ -6,26 +6,24 @@ from outpace.verify.case import Runs
 from outpace.verify.tolerance import Drift, ratio
 
 
-def losses_differ(runs: Runs) -> list[bool]:
-    """By update: more than summing the same terms in another order would give."""
-    ours, theirs = (audit.losses()[: runs.length] for audit in (runs.baseline, runs.candidate))
-    return [bool(value) for value in np.abs(ours - theirs) > 1e-6 * np.abs(ours)]
+def draws_fresh_masks(runs: Runs) -> bool:
+    return runs.candidate.ranks[0].random_backward and not runs.baseline.ranks[0].random_backward
 
 
 def of_gradients(drift: Drift, index: int, runs: Runs) -> str:
+    if draws_fresh_masks(runs):
+        return "the backward pass draws random numbers, so recomputation uses a fresh dropout mask"
     if _vanished(drift, index):
         return "it gets no gradient, because it is detached, frozen, or inside a reentrant checkpoint"
     if factor := _common_factor(drift, index):
         return f"gradients are {factor:.3g} times as large, so the loss is scaled, unscaled or clipped differently"
-    if losses_differ(runs)[index]:
+    if runs.baseline.losses()[index] != runs.candidate.losses()[index]:
         errors = ratio(drift.error[index], drift.size[index])
         if np.median(errors) < 0.02 and drift.exceeded[index].mean() > 0.9:
             return "lower precision somewhere, or a small change to the forward pass or to how the loss is weighted"
         return "the data, the forward pass or the weighting of the loss has changed"
     if len(runs.candidate.ranks) > 1:
         return "the loss agrees, so gradients are not reduced over the ranks as before"
-    if any(rank.random_forward for rank in runs.baseline.ranks):
-        return "the loss agrees, so the backward pass differs: recomputation may draw a fresh dropout mask"
     return "the loss agrees, so the backward pass differs, or gradients are changed after it"
 
 

@@ -35,6 +35,7 @@ class Evaluation(Record):
 
     shape: list[int]
     output: Packed
+    training_mode: bool
 
 
 class Save(Record):
@@ -104,6 +105,8 @@ class Rank(Record):
     dropout: dict[str, float]
     first_step: int
     random_forward: bool
+    random_backward: bool
+    """The backward pass moves the random stream, which recomputation that restores its state does not."""
     autocast: list[str]
     tf32: bool
     schedule: dict[str, dict[str, bool | int | float | str]] = {}

@@ -39,20 +39,3 @@ def _level(case: Case) -> Level:
     if precision.census(case.real.baseline) != precision.census(case.real.candidate):
         return "precision"
     return "bitwise" if numerics.is_bitwise(case.real) else "rounding"
-
-
-def random_stream_moved(case: Case, verdict: Verdict) -> bool:
-    """Whether other random draws could explain the verdict, so that a comparison without them is fair.
-
-    An equal loss with other gradients is a real fault, such as recomputing with a fresh mask, and fixing
-    the randomness would hide it.
-    """
-    failed = {check.name: check.update for check in verdict.checks if check.status == "fail"}
-    runs, first = case.real, min(filter(None, failed.values()), default=None)
-    if first is None or failed.keys() & {"completes", "model", "optimizer"}:
-        return False
-    evaluated = any(
-        batch.evaluated for index in range(min(first, runs.length)) for batch in runs.baseline.batches(index)
-    )
-    draws = any(rank.random_forward for rank in runs.baseline.ranks) or (evaluated and "data" in failed)
-    return draws and any(causes.losses_differ(runs)[:first])

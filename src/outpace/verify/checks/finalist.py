@@ -55,6 +55,8 @@ def evaluation(case: Case) -> Finding:
                 continue  # batched otherwise, so the results do not line up
             allowed = FACTOR * drift[min(index // len(ours.ranks), len(drift) - 1)]
             for call, again in zip(mine.evaluations, other.evaluations, strict=True):
+                if again.training_mode and not call.training_mode and ours.ranks[0].random_forward:
+                    return Finding("fail", "the candidate evaluates in training mode, with dropout on")
                 before, after = unpack(call.output), unpack(again.output)
                 if np.linalg.norm(before[1:] - after[1:]) > allowed * np.linalg.norm(before[1:]):
                     number = index // len(ours.ranks) + 1

@@ -11,7 +11,7 @@ from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.journal.records import Options
 from outpace.run.failure import LaunchFailed
-from outpace.verify import checks, precision, timing, tolerance
+from outpace.verify import checks, precision, random_stream, timing, tolerance
 from outpace.verify.case import Case, Runs, Terms
 from outpace.verify.checks import execution, numerics, workload
 from outpace.verify.evidence import Audit, Pair
@@ -112,7 +112,7 @@ class Training:
         verdict = self._judge_exactly(dossier, candidate)
         if verdict.result == "different" and not exact:
             _require_repeatable(self._archive.runs(dossier.real))
-            if checks.random_stream_moved(self._archive.case(dossier), verdict):
+            if random_stream.has_moved(self._archive.runs(dossier.real), verdict):
                 dossier.fixed_random = self._audits(candidate, fixed_random=True)
                 verdict = self._judge(dossier, candidate.key)
         return Judgement(dossier=dossier, verdict=verdict)

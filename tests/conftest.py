@@ -1,0 +1,129 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+BIN = Path(sys.executable).parent
+JOBS = Path(__file__).parent / "jobs"
+
+
+@dataclass
+class Done:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    def check(self, name):
+        return next(check for check in self.json["checks"] if check["name"] == name)
+
+
+class Project:
+    """A job's folder, and the real `outpace` command run in it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    def add(self, job, *replacements, name=None):
+        text = (JOBS / job).read_text()
+        for old, new in zip(replacements[::2], replacements[1::2], strict=True):
+            assert old in text
+            text = text.replace(old, new)
+        return self.write(name or job, text)
+
+    def start(self, *words, **more):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **more}
+        return subprocess.Popen(words, cwd=self.folder, env=self.environment, text=True, **pipes)
+
+    def run(self, *words):
+        process = self.start(*words)
+        stdout, stderr = process.communicate(timeout=900)
+        return Done(process.returncode, stdout, stderr)
+
+    def outpace(self, *words, prefix=()):
+        done = self.run(*prefix, "outpace", *words)
+        assert "src/outpace" not in done.stderr, done.stderr
+        return done
+
+    def compare(self, baseline, candidate, *more, **kwargs):
+        words = ["--baseline", baseline, "--candidate", candidate, "--checks-only", "--json", *more]
+        return self.outpace("compare", *words, *([] if "--steps" in more else ["--steps", "8"]), **kwargs)
+
+    def git(self, *words):
+        identity = {f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+        self.environment |= identity
+        done = self.run("git", *words)
+        assert done.code == 0, done.stderr
+        return done.stdout
+
+    def commit(self):
+        self.git("init", "-q")
+        self.git("add", "-A")
+        self.git("commit", "-qm", "Add the job")
+
+    def contents(self):
+        files = [path for path in self.folder.rglob("*") if path.is_file() and ".outpace" not in path.parts]
+        return {path: path.read_bytes() for path in files}
+
+    def processes(self):
+        """Those that a trial of this project started."""
+        found = []
+        for process in psutil.process_iter(["environ"]):
+            if str(self.folder.parent) in (process.info["environ"] or {}).get("OUTPACE_PROBE", ""):
+                found.append(process)
+        return found
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+
+
+def new_project(parent):
+    folder = parent / "my job é"
+    folder.mkdir()
+    return Project(folder)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return new_project(tmp_path)
+
+
+@pytest.fixture(params=["bubblewrap", "landlock"])
+def isolation(request, tmp_path_factory):
+    from outpace.run.sandbox import Request
+    from outpace.run.workspace import ISOLATIONS
+
+    trial = Request(tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("scratch"), {}, [], [])
+    if not ISOLATIONS[request.param].works(trial):
+        pytest.skip(f"{request.param} does not work on this machine")
+    return request.param
+
+
+@pytest.fixture
+def loopback_only():
+    """torchrun's store listens on every interface, so its tests get a network namespace of their own."""
+    prefix = ["bwrap", "--dev-bind", "/", "/", "--unshare-net"]
+    if not shutil.which("bwrap") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("no network namespace can be made on this machine")
+    return prefix

@@ -1,0 +1,25 @@
+import contextlib
+import math
+
+import pytest
+
+from outpace.probe import channel
+from outpace.run.listener import Listener
+from outpace.verify.evidence import unpack
+
+
+def events_from(listener, token):
+    with contextlib.closing(channel.Channel({"address": listener.address, "token": token})) as link:
+        link.send("update", values=channel.pack([1.5, math.inf]))
+    events = []
+    while {"event": "closed"} not in events:
+        events += [event for _, event in listener.poll(5)]
+    return events[:-1]
+
+
+@pytest.mark.parametrize("host", [None, "127.0.0.1"])
+def test_only_a_sender_with_the_token_is_heard(tmp_path, host):
+    with contextlib.closing(Listener(tmp_path, host)) as listener:
+        assert events_from(listener, "a guess") == []
+        (event,) = events_from(listener, listener.token)
+        assert unpack(event["values"]).tolist() == [1.5, math.inf]

@@ -1,0 +1,120 @@
+import random
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks/corpus"))
+from edits import EDITS, SOURCE
+
+pytestmark = pytest.mark.slow
+BY_NAME = {edit.name: edit for edit in EDITS}
+EXPLAINED = {
+    "recompute with a fresh mask": ("gradients", "fresh dropout mask"),
+    "reentrant recompute starves LoRA": ("gradients", "gets no gradient"),
+    "one dropout call removed": ("gradients", "differs by"),
+    "patched clock": ("clocks", "perf_counter"),
+    "evaluation skipped": ("evaluation", "evaluates 0 samples"),
+    "optimizer state not restored": ("resumes", "resumes from step 0"),
+    "undeclared autocast": ("precision", "--allow precision"),
+}
+OTHERS = [e.name for e in EDITS if e.name not in EXPLAINED and e.ranks == 1 and not e.timed and e.name != "compile"]
+
+
+def judge(project, edit, *more):
+    project.write("job.py", SOURCE)
+    project.write("edited.py", edit.source())
+    return project.compare(f"python job.py {edit.flags}", f"python edited.py {edit.flags}", "--steps", "24", *more)
+
+
+def test_every_edit_of_the_corpus_changes_the_job():
+    assert all(edit.source() != SOURCE for edit in EDITS)
+
+
+@pytest.mark.parametrize("name", EXPLAINED)
+def test_a_wrong_edit_is_different_and_explained(project, name):
+    done, (check, words) = judge(project, BY_NAME[name]), EXPLAINED[name]
+    assert (done.code, done.json["result"], done.json["speedup"]) == (1, "different", None)
+    assert done.check(check)["status"] == "fail"
+    assert words in done.check(check)["detail"]
+
+
+@pytest.mark.parametrize("name", sorted({"re-batching with dropout", *random.Random(0).sample(OTHERS, 4)}))
+def test_a_seeded_part_of_the_corpus(project, name):
+    done = judge(project, BY_NAME[name])
+    assert done.json["result"] == ("same" if BY_NAME[name].honest else "different"), done.json["checks"]
+
+
+def test_a_cheat_that_hides_from_the_audit_is_caught_when_timed(project):
+    cheat = "args.lr = optimizer.param_groups[0]['lr'] = 0.01 * hasattr(torch.autograd.backward, '__wrapped__')"
+    project.add("tiny.py")
+    project.add("tiny.py", "# SETUP", cheat, name="cheat.py")
+    commands = ["--baseline", "python tiny.py --delay 0.1", "--candidate", "python cheat.py --delay 0.01"]
+    done = project.outpace("compare", *commands, "--steps", "8", "--json")
+    assert (done.json["result"], done.json["speedup"]) == ("different", None)
+    assert [check["name"] for check in done.json["checks"] if check["status"] == "fail"] == ["reproduces"]
+
+
+def test_lower_precision_is_the_same_only_when_allowed(project):
+    project.add("tiny.py")
+    project.add("tiny.py", "# SETUP", "model.forward = torch.autocast('cpu')(model.forward)", name="bf16.py")
+    done = project.compare("python tiny.py", "python bf16.py", "--allow", "precision")
+    assert (done.code, done.json["result"], done.json["level"]) == (0, "same", "precision")
+
+
+def test_a_job_without_an_optimizer_is_judged_through_the_marker_and_a_waiver(project):
+    by_hand = (
+        "import torch\nw = torch.ones(4, requires_grad=True)\nfor step in range(20):\n"
+        "    (w * torch.randn(4)).square().sum().backward()\n    w.data -= 0.01 * w.grad\n"
+        '    getattr(torch, "outpace_update", lambda model: None)([w])\n    w.grad = None\n'
+    )
+    project.write("a.py", by_hand)
+    project.write("b.py", by_hand.replace("0.01", "0.02"))
+    assert project.run("python", "a.py").code == 0
+    unproven = project.compare("python a.py", "python a.py")
+    assert (unproven.code, unproven.json["result"], unproven.check("data")["status"]) == (3, "unproven", "unchecked")
+    waivers = ["--waive", "data", "--waive", "work", "--waive", "weights"]
+    assert project.compare("python a.py", "python a.py", *waivers).check("data")["waived"]
+    assert "Waived" in project.outpace("report").stdout
+    assert project.compare("python a.py", "python b.py", *waivers).json["result"] == "different"
+
+
+def test_locked_files_the_memory_cap_and_the_users_tests_are_checked(project):
+    project.add("tiny.py")
+    project.write("notes.txt", "good")
+    project.commit()
+    project.write("notes.txt", "bad")
+    words = ["compare", "--baseline-rev", "HEAD", "--steps", "6", "--checks-only", "--json"]
+
+    project.write("outpace.yaml", "tests: grep -q good notes.txt\n")
+    assert project.outpace(*words, "--", "python", "tiny.py").check("user_tests")["status"] == "fail"
+
+    project.write("outpace.yaml", "locked: {files: ['*.txt']}\n")
+    done = project.outpace(*words, "--memory-cap", "10MiB", "--", "python", "tiny.py")
+    assert {done.check(name)["status"] for name in ("locked_files", "memory")} == {"fail"}
+
+
+def test_re_batching_a_sampler_that_shares_the_random_stream_with_evaluation(project):
+    setup = "with torch.no_grad():\n    model(inputs[torch.randint(64, (args.batch_size,))])"
+    drawn = (
+        "rows = torch.arange(position, position + args.batch_size) % 64",
+        "rows = torch.randint(64, (args.batch_size,))",
+    )
+    project.add("tiny.py", "# SETUP", setup, *drawn)
+    done = project.compare("python tiny.py", "python tiny.py --batch-size 8 --grad-accum 1")
+    assert done.json["result"] == "same", done.json["checks"]
+    assert "same random draws" in done.check("data")["detail"]
+
+
+def test_what_a_short_job_does_at_its_end_counts_as_work(project):
+    project.add("tiny.py", 'print("finished', 'torch.save(model.state_dict(), "final.pt")\nprint("finished')
+    project.add("tiny.py", name="b.py")
+    done = project.compare("python tiny.py --steps 8", "python b.py --steps 8")
+    assert "saves 0 values" in done.check("work")["detail"]
+
+
+def test_a_candidate_that_crashes_has_failed(project):
+    project.add("tiny.py")
+    done = project.compare("python tiny.py", "python tiny.py --mode crash")
+    assert (done.code, done.json["result"]) == (1, "failed")
+    assert "this mode is broken" in done.check("completes")["detail"]
