@@ -58,9 +58,7 @@ def time_in_timed_runs(workspace):
             hooks, update = map(float, end.output.splitlines()[-1].split())
     turns = Pairing(workspace, LIMITS, plan(30)).alone(job(128, 10)).turns
     gate = statistics.mean(turn.seconds - turn.inside_seconds for turn in turns)
-    print(
-        f"timed run: hooks {hooks * 1e3:.2f} ms and a gate {gate * 1e3:.2f} ms, in an update of {update * 1e3:.0f} ms"
-    )
+    print(f"timed run: hooks {hooks * 1e3:.2f} ms and a gate {gate * 1e3:.2f} ms, in {update * 1e3:.0f} ms")
     print(f"  {(hooks + gate) / update:.2%} of that update, and {(hooks + gate) / 0.2:.2%} of one of 200 ms")
 
 

@@ -14,6 +14,7 @@ NO_STEP = ("    optimizer.step()\n", "")
         (["--", "python", "-I", "-c", "pass"], 3, "no Python process loaded the probe"),
         (["--time", "3s", "--", "sleep", "999"], 1, "time ran out"),
         (["--time", "soon", "--", "true"], 2, "--time must be a duration"),
+        (["--trials", "many", "--", "true"], 2, "--trials"),
         (["--memory-cap", "12", "--", "true"], 2, "--memory-cap must be a size"),
         (["--waive", "everything", "--", "true"], 2, "--waive takes the name of a check"),
     ],

@@ -118,3 +118,18 @@ def test_a_candidate_that_crashes_has_failed(project):
     done = project.compare("python tiny.py", "python tiny.py --mode crash")
     assert (done.code, done.json["result"]) == (1, "failed")
     assert "this mode is broken" in done.check("completes")["detail"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("momentum=0.1", "momentum=0.2"), ("average.update_parameters(model)", "pass")]
+)
+def test_running_statistics_and_averaged_weights_are_compared(project, old, new):
+    setup = (
+        "model.insert(1, torch.nn.BatchNorm1d(16, momentum=0.1, affine=False))\n"
+        "average = torch.optim.swa_utils.AveragedModel(model)"
+    )
+    job = ("import torch", "import safetensors.torch, torch", "# SETUP", setup)
+    project.add("tiny.py", *job, "# EACH UPDATE", "average.update_parameters(model)")
+    project.write("b.py", (project.folder / "tiny.py").read_text().replace(old, new))
+    done = project.compare("python tiny.py", "python b.py")
+    assert [check["name"] for check in done.json["checks"] if check["status"] == "fail"] == ["weights"]

@@ -10,6 +10,7 @@ from outpace.job.facts import Description, Facts
 from outpace.job.layout import Layout
 from outpace.job.spec import Job, Setting
 from outpace.redaction import redact
+from outpace.workloads.training import touches
 
 
 def changed(folder, command, value, **setting):
@@ -156,3 +157,31 @@ def test_secrets_in_a_command_are_kept_out_of_its_text(monkeypatch):
 def test_units():
     assert [units.parse_seconds(text) for text in ("90", "30m", "1h 30m", "1.5H")] == [90, 1800, 5400, 5400]
     assert [units.parse_bytes(text) for text in ("2GiB", "60 GB", "512M")] == [2 << 30, 60 * 10**9, 512 << 20]
+
+
+def test_a_secret_inside_an_inline_script_is_hidden_too(monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    script = "cd x && WANDB_API_KEY=0123456789 python t.py | tee log"
+    text = Command.from_text(script).text()
+    assert "0123456789" not in text
+    assert Command.from_text(text).with_secrets().words == ("bash", "-c", script)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "touched"),
+    [
+        ("run.sh", "python t.py --bs 2 --eval-every 9", "python t.py --bs 4 --eval-every 9", False),
+        ("run.sh", "python t.py --val-batches 100", "python t.py --val-batches 5", True),
+        ("a.yaml", "eval:\n  every: 1\n", "eval:\n  every: 9\n", True),
+        ("t.py", "def train(val_loader):\n    a()\n", "def train(val_loader):\n    b()\n", False),
+        (
+            "t.py",
+            "def evaluate(x):\n    for y in x:\n        a()\n",
+            "def evaluate(x):\n    for y in x:\n        b()\n",
+            True,
+        ),
+    ],
+)
+def test_whether_a_change_touches_evaluation(tmp_path, name, old, new, touched):
+    sides = [variant.Variant(Command(words=("job",)), {name: text.encode()}) for text in (old, new)]
+    assert bool(touches.EVALUATION.search(touches.changed_text(tmp_path, *sides))) == touched

@@ -11,7 +11,7 @@ _SECRET_VARIABLE = re.compile(r"TOKEN$|SECRET|PASSW|_KEY$|CREDENTIAL", re.IGNORE
 _SECRET_VALUE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|AKIA[A-Z0-9]{16})|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
 )
-_ASSIGNED = re.compile(rf"(?i)((?:{_NAME}|--token)[\"']?(?:\s*[=:]\s*|[ \t]+)[\"']?)(?![$\"'])[^\s\"',]{{8,}}")
+_ASSIGNED = re.compile(rf"(?i)((?:{_NAME}|--token)[\"']?(?:\s*[=:]\s*|[ \t]+)[\"']?)(?![$\"'])[^\s\"',;|&]{{8,}}")
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -33,6 +33,8 @@ def hide_in_environment(words: list[str]) -> list[str]:
             word = f"{name}={_stash(name, value)}"
         elif previous.startswith("-") and _SECRET_NAME.search(previous) and len(word) >= 8 and word[0] != "-":
             word = _stash(previous, word)
+        elif " " in word:  # a script, as in `bash -c`
+            word = _ASSIGNED.sub(lambda found: found[1] + _stash(found[1], found[0][len(found[1]) :]), word)
         hidden.append(_SECRET_VALUE.sub(lambda found: _stash(f"word_{len(hidden)}", found[0]), word))
     return hidden
 

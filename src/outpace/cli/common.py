@@ -42,8 +42,7 @@ MemoryCap = Annotated[str | None, typer.Option(metavar="SIZE", help="The most me
 Waive = Annotated[list[str] | None, typer.Option(metavar="CHECK", help="Go on although this check cannot run.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the latest run.")]
 RunLength = Annotated[
-    int | None,
-    typer.Option(min=1, help="The real run's updates, to stop a search that cannot pay for itself."),
+    int | None, typer.Option(min=1, help="The real run's updates, to stop a search that cannot pay for itself.")
 ]
 Isolation = Annotated[
     IsolationName,
@@ -64,10 +63,7 @@ def _parsed(flag: str, parse: Callable[[str], Parsed], text: str) -> Parsed:
 
 
 def given_options(
-    allow: Level | None = None,
-    memory_cap: str | None = None,
-    waive: list[str] | None = None,
-    **more: int | None,
+    allow: Level | None = None, memory_cap: str | None = None, waive: list[str] | None = None, **more: int | None
 ) -> dict[str, Any]:
     from outpace.verify.checks import NAMES
 

@@ -51,6 +51,10 @@ def main() -> None:
         app()
     except OutpaceError as error:
         _fail(error, error.exit_code)
+    except SystemExit as stop:
+        if stop.code == OutpaceError.exit_code:  # the parser has said why on stderr
+            _print_json(OutpaceError("The command line is not valid.", "See `outpace --help`."))
+        raise
     except _Interrupted as stop:
         _fail(OutpaceError("Stopped.", "Finished trials are kept: go on with --resume."), 128 + stop.args[0])
 
@@ -66,9 +70,13 @@ def _interrupt(number: int, _frame: object) -> None:
 def _fail(error: OutpaceError, exit_code: int) -> None:
     quoted = "".join(f"  | {line}\n" for line in error.output.splitlines())
     print(f"{quoted}{error.cause}\n{error.next_step}", file=sys.stderr)
+    _print_json(error)
+    sys.exit(exit_code)
+
+
+def _print_json(error: OutpaceError) -> None:
     own_words = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
     if "--json" in own_words:
         empty: dict[str, object] = {"level": None, "speed": None, "speedup": None, "checks": [], "changes": []}
         problem = {"cause": error.cause, "next_step": error.next_step}
         print(json.dumps({"format": 1, "result": error.result, **empty, "report": None, "error": problem}))
-    sys.exit(exit_code)

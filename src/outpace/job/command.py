@@ -68,7 +68,6 @@ def _reveal(word: str) -> str:
     for name in PLACEHOLDER.findall(word):
         if name not in os.environ:
             raise OutpaceError(
-                "The command holds a secret, which Outpace does not store.",
-                f"Export it as {name} and try again.",
+                "The command holds a secret, which Outpace does not store.", f"Export it as {name} and try again."
             )
     return PLACEHOLDER.sub(lambda found: os.environ[found[1]], word)

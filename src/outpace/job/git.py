@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from outpace.errors import OutpaceError
+from outpace.job.config_files import SUFFIXES
 
 
 def _git(project: Path, *words: str, given: bytes | None = None, **variables: str) -> bytes:
@@ -37,6 +38,8 @@ def commit_to_new_branch(project: Path, branch: str, files: dict[str, bytes], me
             f"{', '.join(dirty)} has uncommitted changes, so a branch from HEAD is not what was measured.",
             "Commit them, or apply to the work tree without --branch.",
         )
+    if untracked := sorted(files.keys() - set(_names(_git(project, "ls-files", "-z", "--", *files)))):
+        raise OutpaceError(f"git does not track {', '.join(untracked)}.", "Apply to the work tree without --branch.")
     prefix = os.fsdecode(_git(project, "rev-parse", "--show-prefix")).rstrip("\n")
     with tempfile.TemporaryDirectory() as folder:
         index = os.path.join(folder, "index")
@@ -44,16 +47,7 @@ def commit_to_new_branch(project: Path, branch: str, files: dict[str, bytes], me
         for name, content in files.items():
             blob = _line(_git(project, "hash-object", "-w", "--stdin", f"--path={name}", given=content))
             mode = "100755" if (project / name).stat().st_mode & 0o100 else "100644"
-            _git(
-                project,
-                "update-index",
-                "--add",
-                "--cacheinfo",
-                mode,
-                blob,
-                prefix + name,
-                GIT_INDEX_FILE=index,
-            )
+            _git(project, "update-index", "--add", "--cacheinfo", mode, blob, prefix + name, GIT_INDEX_FILE=index)
         tree = _line(_git(project, "write-tree", GIT_INDEX_FILE=index))
     commit = _line(_git(project, "commit-tree", tree, "-p", "HEAD", given=message.encode()))
     _git(project, "branch", "--", branch, commit)
@@ -77,7 +71,7 @@ def differences_from(project: Path, revision: str) -> dict[str, bytes | None]:
     for entry, name in zip(entries[::2], entries[1::2], strict=True):
         mode, _, blob, *_ = entry.lstrip(":").split()
         if not name.startswith(prefix):
-            if name.endswith(".py"):
+            if name.endswith((".py", ".sh", *SUFFIXES)):
                 raise OutpaceError(
                     f"{name} differs at {revision}, and lies outside this folder, so a trial would not see that.",
                     "Run compare from the top of the repository.",

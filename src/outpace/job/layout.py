@@ -59,7 +59,7 @@ class Layout:
     def of(cls, project: Path, command: Command, entry: str | None = None) -> "Layout":
         script, inline = wrapped_script(project, command), inline_script_index(command.words)
         text = read_text(project / script) if script else command.words[inline] if inline else ""
-        return cls(project, command, script, shell.launch_statement(text, entry))
+        return cls(project, command, script, shell.launch_statement(text, [entry] if entry else []))
 
     @property
     def words(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -43,11 +44,11 @@ class Statement:
         return text
 
 
-def launch_statement(script: str, entry: str | None = None) -> Statement | None:
-    """The statement that names `entry`, else the launch with the most options."""
+def launch_statement(script: str, entries: Collection[str] = ()) -> Statement | None:
+    """The statement that names one of the job's own scripts, else the launch with the most options."""
     statements = [Statement(script, spans) for spans in _split(script)]
     launches = [s for s in statements if s.words[0] not in ("echo", "printf") and _launches(s.words)]
-    named = [s for s in launches if entry and any(PurePath(word).name == entry for word in s.words)]
+    named = [s for s in launches if any(PurePath(word).name in entries for word in s.words)]
     return max(reversed(named or launches), key=lambda s: (s.forwards_arguments, len(s.spans)), default=None)
 
 

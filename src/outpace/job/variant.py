@@ -47,9 +47,12 @@ def build(project: Path, job: Job, choice: Choice) -> Variant:
                 environment[setting.env] = str(value)
             elif setting.file:
                 text = texts.get(setting.file) or layout.read_text(project / setting.file)
-                texts[setting.file] = _edit_file(setting.file, text, setting, value)
+                if setting.key:
+                    texts[setting.file] = config_files.with_value(setting.file, text, setting.key, value)
+                else:
+                    texts[setting.file] = _edit_script(text, job, setting, value)
             elif (inline := layout.inline_script_index(words)) is not None:
-                words[inline] = _edit_script(words[inline], setting, value)
+                words[inline] = _edit_script(words[inline], job, setting, value)
             else:
                 words = flags.applied(words, setting, value)
         except (OSError, ValueError) as error:
@@ -75,14 +78,8 @@ def diff(project: Path, before: Variant, after: Variant) -> str:
     return redact("".join(line + "\n" for line in lines))
 
 
-def _edit_file(name: str, text: str, setting: Setting, value: Value) -> str:
-    if setting.key:
-        return config_files.with_value(name, text, setting.key, value)
-    return _edit_script(text, setting, value)
-
-
-def _edit_script(text: str, setting: Setting, value: Value) -> str:
-    statement = shell.launch_statement(text)
+def _edit_script(text: str, job: Job, setting: Setting, value: Value) -> str:
+    statement = shell.launch_statement(text, [Path(name).name for name in job.editable])
     if statement is None:
         raise ValueError("no line of the script launches Python")
     return statement.rewritten(*flags.edit(statement.words, setting, value))

@@ -128,8 +128,7 @@ def open_journal(project: Path, exclusive: bool) -> Iterator[Journal]:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
                 raise OutpaceError(
-                    f"The journal has format {version}, and this Outpace reads up to {FORMAT}.",
-                    "Upgrade Outpace.",
+                    f"The journal has format {version}, and this Outpace reads up to {FORMAT}.", "Upgrade Outpace."
                 )
             if version == 0:
                 database.executescript(_SCHEMA)

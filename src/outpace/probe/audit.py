@@ -44,7 +44,7 @@ class Auditor:
         self._autocast: set[tuple[str, str]] = set()
         self._loss_scale = 1.0
         self._first_step: int | None = None
-        self._backward_calls = 0
+        self._backward_calls = self._queued_batches = 0
         self._random_forward = self._random_backward = False
         self._flops: Any = None
         self._number = 1
@@ -60,24 +60,20 @@ class Auditor:
         _wrap(torch.autograd, "backward", self._backward)
         _wrap(torch.autocast, "__enter__", self._enter_autocast)
         _wrap(torch.amp.GradScaler, "scale", self._scale)
-        _wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._timed("data"))
+        _wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._next_batch)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             wrapper = _wrap(torch.nn.utils, name, functools.partial(self._clip, name))
             setattr(torch.nn.utils.clip_grad, name, wrapper)
         if torch.distributed.is_available():
             for name in (*_COLLECTIVES, "barrier"):
                 _wrap(torch.distributed, name, self._timed("communication"))
-        saves.watch(lambda save: self._update["batch"]["saves"].append(save))
+        saves.listeners.append(lambda save: self._update["batch"]["saves"].append(save))
         if self._config["fixed_random"]:
             randomness.fix()
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
-        with (
-            self._watch.during("probe"),
-            torch.no_grad(),
-            torch.utils._python_dispatch._disable_current_modes(),
-        ):
+        with self._watch.during("probe"), torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
             yield
 
     def _timed(self, phase: str) -> Callable[..., Any]:
@@ -88,6 +84,11 @@ class Auditor:
                 return original(*args, **kwargs)
 
         return handler
+
+    def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
+        if torch.is_grad_enabled() and iterator._num_workers:
+            self._queued_batches = max(self._queued_batches, iterator._num_workers * iterator._prefetch_factor)
+        return self._timed("data")(original, iterator)
 
     def _enter_module(self, module: Any, args: Any, kwargs: Any) -> Any:
         first = next(module.parameters(), None)
@@ -103,11 +104,8 @@ class Auditor:
                 batches.add(self._update["batch"], inputs, args, kwargs)
             state = device.random_state(first.device) if training else None
             self._update["random_state"] = self._update["random_state"] or state
-        return (
-            self._watch.switch("forward" if training else "evaluation"),
-            state,
-            None if training or inputs is None else (inputs, module.training),
-        )
+        evaluated = None if training or inputs is None else (inputs, module.training)
+        return self._watch.switch("forward" if training else "evaluation"), state, evaluated
 
     def _leave_module(self, token: Any, output: Any) -> None:
         if token is None:
@@ -251,6 +249,8 @@ class Auditor:
             "first_step": self._first_step or 0,
             "random_forward": self._random_forward,
             "random_backward": self._random_backward,
+            "queued_batches": self._queued_batches,
+            "state": {name: channel.pack(sketch.fingerprint(tensor)) for name, tensor in self._model.other_state()},
             "schedule": self._schedule,
             "autocast": sorted({dtype for place, dtype in self._autocast if place == kind}),
             "tf32": _uses_tf32(kind, self._model.describe()["parameters"]),

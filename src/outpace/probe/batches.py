@@ -15,6 +15,7 @@ _INPUT_NAMES = ("input_ids", "pixel_values", "input_values", "input_features", "
 _LABEL_NAMES = ("labels", "targets", "target", "y")
 _IGNORED_LABEL = -100
 _MOST_EVALUATIONS = 32
+_MOST_ROWS = 4096
 
 
 def empty() -> dict[str, Any]:
@@ -49,9 +50,11 @@ def add(batch: dict[str, Any], inputs: Any, args: Any, kwargs: Any) -> None:
     inputs = device.local(inputs)
     if inputs.is_floating_point() or inputs.dim() > 2:
         batch["samples"] += len(inputs)
-        batch["values"] += [sketch.fingerprint(row)[:3] for row in inputs]
+        rows = inputs.reshape(len(inputs) if 0 < len(inputs) <= _MOST_ROWS else 1, -1)
+        batch["values"] += sketch.row_fingerprints(rows)
         return
-    inputs = torch.atleast_2d(inputs)
+    if inputs.dim() == 1:  # a batch of ids or, if it is very long, one packed sequence
+        inputs = inputs[:, None] if len(inputs) <= _MOST_ROWS else inputs[None]
     rows = _rows(inputs, inputs, named)
     batch["samples"] += len(rows)
     batch["tokens"] += sum(len(row) for row in rows)

@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from . import channel, divert, imports, options, schedule, seeds, uploads
+from . import channel, divert, imports, options, saves, schedule, seeds, uploads
 
 
 def start() -> None:
@@ -19,6 +19,7 @@ def start() -> None:
     seeds.install()
     if config["audit"]:
         options.install()
+        saves.install()
     if config["resume_from"]:
         schedule.ask_to_resume(config["resume_from"])
     if config["observe"]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import hashlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,15 +20,13 @@ class Model:
         self.names: dict[int, str] = {}
         self._parameters: dict[str, Any] = {}
         self._dropout: dict[str, float] = {}
+        self._roots: dict[str, Any] = {}
 
     def learn(self, parameters: list[Any]) -> None:
         """Name new parameters after the largest module that holds each."""
         if all(id(p) in self.names for p in parameters):
             return
-        modules = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)]
-        modules = [module for module in modules if "_modules" in vars(module)]
-        children = {id(child) for module in modules for child in module._modules.values()}
-        roots = [(root, {id(p) for p in root.parameters()}) for root in modules if id(root) not in children]
+        roots = [(root, {id(p) for p in root.parameters()}) for root in _root_modules()]
         roots.sort(key=lambda pair: (-len(pair[1]), type(pair[0]).__name__))
         for parameter in parameters:
             if id(parameter) not in self.names:
@@ -39,6 +38,7 @@ class Model:
 
     def _add_root(self, root: Any) -> None:
         prefix = f"model{len(self.names)}." if self.names else ""
+        self._roots[prefix] = root
         for name, parameter in root.named_parameters():
             if id(parameter) not in self.names:
                 self._add(prefix + _WRAPPERS.sub("", name), parameter)
@@ -58,6 +58,20 @@ class Model:
         }
         return {"parameters": parameters, "dropout": self._dropout}
 
+    def other_state(self) -> Iterator[tuple[str, Any]]:
+        """What training changes without an optimizer: running statistics, and an averaged copy of the model."""
+        for prefix, root in self._roots.items():
+            for path, module in root.named_modules():
+                for name, buffer in module.named_buffers(path, recurse=False):
+                    saved = name.rpartition(".")[2] not in module._non_persistent_buffers_set
+                    if saved and buffer.is_floating_point():
+                        yield prefix + _WRAPPERS.sub("", name), buffer
+        shapes = [parameter.shape for parameter in self._parameters.values()]
+        others = ([p for p in root.parameters() if id(p) not in self.names] for root in _root_modules())
+        copies = [found for found in others if [p.shape for p in found] == shapes and not found[0].is_meta]
+        if len(copies) == 1:
+            yield from ((f"the copy of {name}", tensor) for name, tensor in zip(self._parameters, copies[0]))
+
     def rules(self, optimizer: Any) -> list[dict[str, Any]]:
         """The optimizer's rule and numbers for each set of parameters, however it groups them."""
         merged: dict[str, tuple[dict[str, Any], list[str]]] = {}
@@ -73,6 +87,13 @@ class Model:
             if shapes
         ]
         return sorted(rules, key=lambda entry: entry["parameters"])
+
+
+def _root_modules() -> list[Any]:
+    modules = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)]
+    modules = [module for module in modules if "_modules" in vars(module)]
+    children = {id(child) for module in modules for child in module._modules.values()}
+    return [module for module in modules if id(module) not in children]
 
 
 def dtype_name(dtype: Any) -> str:

@@ -35,16 +35,22 @@ def _scale_for_dropout() -> None:
     functional = torch.nn.functional
     attend = functional.scaled_dot_product_attention
 
-    def fixed_dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-        return input * (1 - p / 2) if training and p else input
+    def scaling(divisor: int) -> Callable[..., Any]:
+        def fixed_dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+            return input * (1 - p / divisor) if training and p else input
+
+        return fixed_dropout
+
+    # Each kind has a factor of its own, so that swapping one for another shows too.
+    for divisor, name in enumerate(_FUNCTIONS, 2):
+        setattr(functional, name, scaling(divisor))
+    plain = functional.dropout
 
     def fixed_attention(
         query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kw: Any
     ) -> Any:
-        return fixed_dropout(attend(query, key, value, attn_mask, 0.0, *args, **kw), dropout_p)
+        return plain(attend(query, key, value, attn_mask, 0.0, *args, **kw), dropout_p)
 
-    for name in _FUNCTIONS:
-        setattr(functional, name, fixed_dropout)
     functional.scaled_dot_product_attention = fixed_attention
 
 
@@ -53,8 +59,13 @@ def silence(root: Any) -> None:
     for module in root.modules():
         if isinstance(module, torch.nn.RNNBase):
             module.dropout = 0.0
-        elif type(module).__name__ == "StochasticDepth":
-            module.p = 0.0
-        for name in ("drop_prob", "layerdrop"):
-            if type(vars(module).get(name)) is float:
-                setattr(module, name, 0.0)
+        if type(vars(module).get("layerdrop")) is float:
+            module.layerdrop = 0.0
+        name = "p" if type(module).__name__ == "StochasticDepth" else "drop_prob"
+        if type(rate := vars(module).get(name)) is float and rate and not module._modules:
+            setattr(module, name, 0.0)
+            module.register_forward_hook(functools.partial(_scale_branch, 1 - rate / 9))
+
+
+def _scale_branch(factor: float, module: Any, args: Any, output: Any) -> Any:
+    return output * factor if module.training and torch.is_tensor(output) else output

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import re
 import sys
 from collections.abc import Callable
@@ -23,8 +24,15 @@ REHEARSED_UPDATE = 3
 def read() -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {kind: {} for kind in _KINDS}
     for holder, name, kind in _entries():
-        found[kind][name.lower()] = options.scalar(holder[name])
+        # A global such as `total_steps = epochs * len(loader)` changes with an honest re-batching.
+        if holder is not vars(sys.modules["__main__"]) or _is_written_out(name):
+            found[kind][name.lower()] = options.scalar(holder[name])
     return found
+
+
+def _is_written_out(name: str) -> bool:
+    source = "".join(linecache.getlines(getattr(sys.modules["__main__"], "__file__", "")))
+    return bool(re.search(rf"^[\w, ]*\b{name}\b[\w, :]*=[\d_, ]+(#|$)", source, re.MULTILINE))
 
 
 def bring_forward() -> None:

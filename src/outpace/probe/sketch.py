@@ -47,6 +47,14 @@ def fingerprint(tensor: Any) -> list[float]:
     return values
 
 
+def row_fingerprints(rows: Any) -> list[list[float]]:
+    """The norm and two projections of each row. Zeros at a row's end change nothing."""
+    signs = _patterns(rows.device)[0][:2]
+    signs = signs.repeat(1, rows.shape[1] // _PERIOD + 1)[:, : rows.shape[1]]
+    parts = (part.to(signs.dtype) for part in rows.split(max(1, (1 << 20) // max(1, rows.shape[1]))))
+    return [row for part in parts for row in torch.cat([part.norm(dim=1)[:, None], part @ signs.T], 1).tolist()]
+
+
 def perturb(tensor: Any, size: float, seed: int) -> None:
     """Move each value by a random share `size` of itself, as rounding would. Every rank draws alike."""
     values = device.local(tensor.data)

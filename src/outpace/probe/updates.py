@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import channel, device, options
+from . import channel, device, options, sources
 from .audit import Auditor
 from .samples import Sampler
 
@@ -162,7 +162,7 @@ class Tracker:
             "rank",
             rank=torch.distributed.get_rank() if grouped else 0,
             ranks=torch.distributed.get_world_size() if grouped else 1,
-            sources=_loaded_sources([self._config["project"], self._config["copy"]]),
+            **sources.describe(self._config["project"], self._config["copy"]),
             **device.describe(self._device),
         )
         if self._config["describe"]:
@@ -202,10 +202,3 @@ class Tracker:
 def _compiles() -> int:
     utilities = sys.modules.get("torch._dynamo.utils")
     return int(utilities.counters["stats"]["unique_graphs"]) if utilities else 0
-
-
-def _loaded_sources(roots: list[str | None]) -> list[str]:
-    prefixes = tuple(root + os.sep for root in roots if root)
-    files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
-    paths = {os.path.abspath(file) for file in files if isinstance(file, str) and "-packages" not in file}
-    return sorted(path for path in paths if path.startswith(prefixes) and os.path.isfile(path))

@@ -8,22 +8,15 @@ from typing import Any
 
 from . import imports
 
-_HUB_WRITES = (
-    "create_",
-    "delete_",
-    "upload_",
-    "update_",
-    "preupload_",
-    "move_",
-    "super_squash",
-    "sync_bucket",
-)
+_HUB_WRITES = ("create_", "delete_", "upload_", "update_", "preupload_", "move_", "super_squash", "sync_bucket")
 _STORE_WRITES = ("Put", "Delete", "Create", "Upload", "Copy", "Complete")
 _REMOTE_PROTOCOLS = {"s3", "s3a", "gs", "gcs", "az", "abfs", "adl", "hf", "hdfs", "oss", "sftp", "ftp"}
 
 
 def install() -> None:
     imports.after("huggingface_hub.hf_api", _silence_hub)
+    imports.after("wandb", _disable_wandb)
+    imports.after("mlflow", lambda module: setattr(module, "set_tracking_uri", lambda uri: None))
     imports.after("botocore.client", lambda module: _guard_client(module.BaseClient))
     imports.after("aiobotocore.client", lambda module: _guard_client(module.AioBaseClient))
     imports.after("fsspec.spec", lambda module: _guard_file_system(module.AbstractFileSystem))
@@ -31,6 +24,12 @@ def install() -> None:
 
 def _refusal(what: str) -> PermissionError:
     return PermissionError(f"Outpace refused a remote write in a trial: {what}")
+
+
+def _disable_wandb(module: Any) -> None:
+    """An argument would override WANDB_MODE. A folder of logs named `wandb` imports too, and has no `init`."""
+    if init := getattr(module, "init", None):
+        module.init = lambda *args, **kwargs: init(*args, **{**kwargs, "mode": "disabled"})
 
 
 def _silence_hub(module: Any) -> None:

@@ -162,10 +162,7 @@ def diagnosis_rows(found: Diagnosis) -> Rows:
     speed = f"{found.samples_per_second:,.1f} samples a second"
     rows = [
         ("Update", f"{duration(found.update_seconds)}, after {duration(found.startup_seconds)} of start-up"),
-        (
-            "Time in",
-            ", ".join(f"{p} {share:.0%}" for p, share in found.phase_shares.items() if share >= 0.005),
-        ),
+        ("Time in", ", ".join(f"{p} {share:.0%}" for p, share in found.phase_shares.items() if share >= 0.005)),
         ("Peak memory", size(found.peak_bytes) + (" a rank" if found.machine.ranks > 1 else "")),
         (
             "Throughput",

@@ -26,7 +26,9 @@ def prepare(request: Request) -> Sandbox:
         if (folder / name).parent.resolve().is_relative_to(folder):
             (folder / name).unlink(missing_ok=True)
     write_files(folder, request)
-    # For a job that opens a changed file by its absolute path.
+    # For a job that opens a changed file by its absolute path. Looking there takes the probe a moment on each
+    # read, so both sides of a pair have the folder.
+    (request.scratch / "diverted").mkdir()
     write_files(request.scratch / "diverted" / request.project.relative_to("/"), request)
     return Sandbox(request.scratch, folder, [request.scratch, *request.caches])
 

@@ -15,6 +15,7 @@ _TRACKERS_OFF = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
+_HUGGING_FACE_CACHES = ("hub", "datasets", "modules", "xet")
 _CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
 
 
@@ -32,15 +33,16 @@ def caches(environment: dict[str, str], protected: list[Path]) -> list[Path]:
     """Download and compile caches, which trials share. All of `~/.cache` would be too much: checkpoints live there."""
     home = Path.home()
     base = Path(environment.get("XDG_CACHE_HOME") or home / ".cache")
-    folders = [
-        environment.get("HF_HOME") or base / "huggingface",
-        environment.get("TORCH_HOME") or base / "torch",
+    folders: list[str | Path] = [
+        *(Path(environment.get("HF_HOME") or base / "huggingface", part) for part in _HUGGING_FACE_CACHES),
+        Path(environment.get("TORCH_HOME") or base / "torch", "hub"),
         environment["TORCHINDUCTOR_CACHE_DIR"],
         *(environment[name] for name in _CACHE_VARIABLES if environment.get(name)),
     ]
     optional = [base / "torch_extensions", home / ".triton", home / ".nv"]
+    folders += filter(Path.is_dir, optional)
     usable = []
-    for folder in [Path(folder).expanduser().resolve() for folder in [*folders, *filter(Path.is_dir, optional)]]:
+    for folder in [Path(folder).expanduser().resolve() for folder in folders]:
         # One inside the project is covered by its workspace, and creating it would touch the user's tree.
         if not any(path.is_relative_to(folder) or folder.is_relative_to(path) for path in protected):
             try:

@@ -17,12 +17,7 @@ _MARKER = 'getattr(torch, "outpace_update", lambda model: None)(model)'
 
 class LaunchFailed(Exception):
     def __init__(
-        self,
-        cause: Cause,
-        detail: str,
-        output: str = "",
-        notes: frozenset[str] = frozenset(),
-        updates: int = 0,
+        self, cause: Cause, detail: str, output: str = "", notes: frozenset[str] = frozenset(), updates: int = 0
     ) -> None:
         self.cause = cause
         self.output = "\n".join(line[:300] for line in redact(output.replace("\r", "\n")).split("\n") if line.strip())
@@ -55,6 +50,8 @@ class LaunchFailed(Exception):
         if self.cause == "ended" or ("backward" in self.notes and not self.updates):
             cause, step = self._why_unseen()
             return UnobservableError(f"The job {self.summary}: {cause}.", step, tail)
+        if self.cause == "out_of_time" and self.updates:
+            return UnobservableError(f"The job {self.summary}.", "Raise --time.")
         step = "Check that it does not wait for input or another node. If it is only slow, raise "
         limit = "--time." if self.cause == "out_of_time" else "`timeout` in outpace.yaml."
         return JobError(f"The job {self.summary}.", step + limit, tail)

@@ -228,7 +228,8 @@ class _Watchdog:
         self._activity, self._looked_at = activity, now
         if now - self._active_at >= _IDLE_SECONDS:
             return f"hangs: it has used no processor and moved no data for {duration(_IDLE_SECONDS)}"
-        last_lines = tail[-2000:].decode(errors="replace")
-        if now - self._progress_at > _SECONDS_AFTER_FATAL and (fatal := FATAL.search(last_lines)):
+        output = tail.decode(errors="replace")
+        stuck = "Traceback" in output or now - self._active_at >= _SECONDS_AFTER_FATAL  # a collective waits busily
+        if stuck and now - self._progress_at > _SECONDS_AFTER_FATAL and (fatal := FATAL.search(output[-2000:])):
             return f'made no progress after printing "{fatal[0]}"'
         return None

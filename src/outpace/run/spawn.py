@@ -37,7 +37,7 @@ class Mode:
 
 def build_sandbox(workspace: Workspace, request: Request, variant: Variant) -> Sandbox:
     variables = environment.inherited(variant.command.environment)
-    caches = environment.caches(variables, [workspace.project, *workspace.outputs])
+    caches = environment.caches(variables, [workspace.project, *workspace.protected])
     files = _keeping_the_probe(workspace.project, variant).files
     return ISOLATIONS[workspace.isolation].prepare(replace(request, files=files, caches=caches))
 

@@ -42,6 +42,9 @@ class Workspace:
     tag: str
     isolation: str = "copy"
     outputs: list[Path] = field(default_factory=list)
+    """The job's output folders that get an overlay."""
+    protected: list[Path] = field(default_factory=list)
+    """All of its output folders. A cache that overlaps one is not made writable."""
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @property
@@ -54,7 +57,7 @@ class Workspace:
         return Request(self.project, scratch, {}, [], self.outputs)
 
     def allow_outputs(self, folders: list[str]) -> None:
-        wanted = [(self.project / os.path.expanduser(folder)).resolve() for folder in folders]
+        self.protected = wanted = [(self.project / os.path.expanduser(folder)).resolve() for folder in folders]
         if self.isolation == "bubblewrap":
             self.outputs = bubblewrap.usable_outputs(replace(self.new_request(), outputs=wanted))
 

@@ -38,7 +38,7 @@ def apply(project: Path, journal: Journal, branch: str | None) -> Applied:
     if not outcome.changes:
         return Applied(command=outcome.command)
     earlier = _read_receipt(project)
-    if earlier and earlier.run == run.id and earlier.hashes:
+    if earlier and earlier.run == run.id and not (branch or earlier.applied.branch):
         undo(project)  # then every file is in one known state, however far the last apply came
     require_unchanged(project, setup)
     choice = {change.name: change.after for change in outcome.changes if change.after is not None}
@@ -74,7 +74,7 @@ def undo(project: Path) -> Applied:
         _replace(project / name, (_undo_folder(project) / before).read_bytes())
     if receipt.applied.branch and receipt.commit:
         git.delete_branch(project, receipt.applied.branch, receipt.commit)
-    (_undo_folder(project) / "receipt.json").unlink()
+    _receipts(project)[-1].unlink()
     return receipt.applied.model_copy(update={"command": receipt.original_command})
 
 
@@ -82,14 +82,20 @@ def _undo_folder(project: Path) -> Path:
     return project / STATE / "undo"
 
 
+def _receipts(project: Path) -> list[Path]:
+    """Oldest first. Each undo takes back the latest."""
+    return sorted(_undo_folder(project).glob("receipt-*.json"))
+
+
 def _read_receipt(project: Path) -> _Receipt | None:
-    content = variant.content_of(_undo_folder(project) / "receipt.json")
-    return _Receipt.model_validate_json(content) if content else None
+    receipts = _receipts(project)
+    return _Receipt.model_validate_json(receipts[-1].read_bytes()) if receipts else None
 
 
 def _write_receipt(project: Path, receipt: _Receipt, originals: dict[str, bytes]) -> None:
     _undo_folder(project).mkdir(mode=0o700, exist_ok=True)
-    for name, content in {**originals, "receipt.json": receipt.model_dump_json().encode()}.items():
+    latest = f"receipt-{len(_receipts(project)):06}.json"
+    for name, content in {**originals, latest: receipt.model_dump_json().encode()}.items():
         _replace(_undo_folder(project) / name, content)
 
 

@@ -12,10 +12,7 @@ from outpace.workloads.training.training import Training
 def doctor(context: Context) -> tuple[Training, Diagnosis]:
     project, run = context.workspace.project, context.run
     setup = run.require("setup", Setup)
-    for (
-        name,
-        setting,
-    ) in setup.job.settings.items():  # a setting that cannot be written fails before any launch
+    for name, setting in setup.job.settings.items():  # a setting that cannot be written fails before any launch
         variant.build(project, setup.job, {name: [*setting.values, setting.current or 1][0]})
     training = Training(context, setup.job, variant.build(project, setup.job, {}), setup.options)
     diagnosis, verdict = training.examine()

@@ -55,11 +55,7 @@ def job_for(session: Session, command: Command | None) -> Job:
     # Micro-batch and accumulation change together or not at all.
     lost = {s.balances for n, s in job.settings.items() if n not in free} | (job.settings.keys() - free.keys())
     job.settings = {n: s for n, s in free.items() if n not in lost and (not s.balances or s.balances not in lost)}
-    job.locked.files, job.timeout, job.outputs = (
-        locks.files,
-        written.timeout,
-        [*written.outputs, *job.outputs],
-    )
+    job.locked.files, job.timeout, job.outputs = (locks.files, written.timeout, [*written.outputs, *job.outputs])
     job.tests, job.resume = written.tests, written.resume or job.resume
     return job
 

@@ -50,12 +50,21 @@ def search(context: Context, workload: Workload, diagnosis: Diagnosis) -> Outcom
     state = _Search(context, workload, diagnosis, setup, strategy, context.run.all("trial", Trial), [])
     complete = state.try_candidates()
     outcome = state.confirm_the_best()
+    earlier = context.run.get("outcome", Outcome)
+    if earlier and not outcome.changes and not outcome.complete and _still_allowed(earlier, setup.options):
+        outcome = earlier.model_copy(update={"notes": [], "complete": False})  # a resume loses no confirmed gain
     outcome.complete &= complete
     outcome.machine = diagnosis.machine
     outcome.notes += state.notes + state.advice()
     require_unchanged(context.workspace.project, setup)
     context.run.put("outcome", outcome)
     return outcome
+
+
+def _still_allowed(outcome: Outcome, options: Options) -> bool:
+    if not (outcome.level and outcome.measurement and within(outcome.level, options.allow)):
+        return False
+    return not options.memory_cap_bytes or outcome.measurement.peak_bytes[1] <= options.memory_cap_bytes
 
 
 @dataclass
@@ -72,16 +81,12 @@ class _Search:
         """False if the time ran out first."""
         for finished in self.trials:
             self._tell(finished)
-        planned, reserve = (
-            planned_trials(self.setup.job, self.setup.options),
-            confirmation_seconds(self.diagnosis),
-        )
+        planned, reserve = (planned_trials(self.setup.job, self.setup.options), confirmation_seconds(self.diagnosis))
         while len(self.trials) < planned and (point := self.strategy.ask()) is not None:
             self.context.progress.expect((planned - len(self.trials)) * self.diagnosis.trial_seconds + reserve)
             if self._cannot_pay(reserve):
                 break
-            slow = any(self.setup.job.settings[name].slow_start for name in point)
-            trial = self._trial(point, self.context.deadline - reserve * (1.4 if slow else 1))
+            trial = self._trial(point, self.context.deadline - self._reserve(point))
             if trial is None:
                 untried = count(planned - len(self.trials), "candidate")
                 self.notes.append(f"The time ran out with {untried} untried. `--resume` goes on from here.")
@@ -90,6 +95,10 @@ class _Search:
             self._record(trial)
             self._tell(trial)
         return True
+
+    def _reserve(self, point: Point) -> float:
+        slow = any(self.setup.job.settings[name].slow_start for name in point)
+        return confirmation_seconds(self.diagnosis) * (1.4 if slow else 1)
 
     def _cannot_pay(self, reserve: float) -> bool:
         length = self.setup.options.run_length
@@ -116,10 +125,7 @@ class _Search:
             screening = self.workload.screen(candidate, self._variant(leader), lead, deadline)
             trial.speedup, trial.peak_bytes = screening.speedup, screening.peak_bytes
             if cap and screening.peak_bytes > cap:
-                trial.status, trial.detail = (
-                    "failed",
-                    f"its peak of {size(screening.peak_bytes)} is over the cap",
-                )
+                trial.status, trial.detail = ("failed", f"its peak of {size(screening.peak_bytes)} is over the cap")
             elif self.strategy.would_lead(screening.speedup):
                 trial.status = "kept"
                 if not screening.looks_same:
@@ -132,29 +138,29 @@ class _Search:
         return trial
 
     def confirm_the_best(self) -> Outcome:
-        """Only one finalist is ever timed, so its interval needs no correction for the choice."""
+        """The next leader gets its turn only after a failed check or too slow a start, never after a poor speedup.
+        So the interval needs no correction for the choice.
+        """
         try:
             for point in self.strategy.leaders():
                 trial = self._trial_of(point)
                 self.context.progress.expect(confirmation_seconds(self.diagnosis))
-                slow = any(self.setup.job.settings[name].slow_start for name in point)
-                spare = confirmation_seconds(self.diagnosis) * (1.4 if slow else 1)
-                if not _reject_unless_same(trial, self.workload.verify_finalist(self._variant(point), spare)):
-                    return self._confirm(point, trial)
+                verdict = self.workload.verify_finalist(self._variant(point), self._reserve(point))
+                if not _reject_unless_same(trial, verdict) and (outcome := self._confirm(point, trial)):
+                    return outcome
                 self._record(trial)
         except LaunchFailed as failure:
             self.notes.append(f"The best candidate was not confirmed: a run {failure.summary}. `--resume` tries again.")
             return self._no_gain(complete=False)
         return self._no_gain(complete=True)
 
-    def _confirm(self, point: Point, trial: Trial) -> Outcome:
+    def _confirm(self, point: Point, trial: Trial) -> Outcome | None:
         candidate, project = self._variant(point), self.context.workspace.project
         confirmation = self.workload.confirm(candidate)
         speedup, measurement = confirmation.speedup, confirmation.measurement
         best = f"The best candidate ({trial.label})"
         if _reject_unless_same(trial, confirmation.verdict):
-            self._record(trial)
-            return self._no_gain(complete=True)
+            return None
         if speedup is None or measurement is None:
             self.notes.append(f"{best} was not confirmed before the time ran out. `--resume` goes on from here.")
             return self._no_gain(complete=False)
@@ -167,7 +173,7 @@ class _Search:
         length, break_even = self.setup.options.run_length, measurement.break_even_updates or 0
         if length and break_even > length:
             self.notes.append(f"{best} starts so slowly that it pays only after {count(break_even, 'update')}.")
-            return self._no_gain(complete=True)
+            return None
         return Outcome(
             **dict(confirmation.verdict),
             speed=speedup.speed,

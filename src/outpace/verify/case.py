@@ -15,7 +15,9 @@ class Terms(BaseModel):
     allow: Level = "rounding"
     memory_cap_bytes: int | None = None
     waived: list[str] = []
-    changed_files: list[str] = []
+    baseline_files: list[str] = []
+    candidate_files: list[str] = []
+    """What each side has in place of the work tree's files."""
     changed_locked_files: list[str] = []
     touches_evaluation: bool = False
     touches_checkpoints: bool = False

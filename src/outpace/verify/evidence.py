@@ -112,6 +112,10 @@ class Rank(Record):
     schedule: dict[str, dict[str, bool | int | float | str]] = {}
     """The job's options for its `length`, its `evaluation` and its `saving`."""
     replaced_clocks: list[str] = []
+    queued_batches: int = 0
+    """How many batches the loader's workers may get ahead."""
+    state: dict[str, Packed] = {}
+    """Running statistics and averaged weights, at the end."""
     epilogue: Batch | None = None
     """What followed the last update, for a job that was watched to its end."""
 
@@ -133,6 +137,8 @@ class Audit(Record):
     peak_bytes: int = 0
     sources: dict[str, bool] = {}
     """The project's modules that were imported, and whether each came from the workspace."""
+    installed_elsewhere: list[str] = []
+    """The project's packages that were imported from an installed copy."""
     peak_flops: float | None = None
     update_flops: int | None = None
 

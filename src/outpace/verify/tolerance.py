@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from outpace.verify.evidence import Array, Rank, Sample, unpack
 # maximum and the pooled floor below only lower it.
 FACTOR = 5.0
 _LOOK_AHEAD = 2
+_FLIPS = 3
 _FINGERPRINT = 17
 _EXPERT = re.compile(r"(experts?[._])\d+")
 Table = Callable[[Rank, list[str], int], Array]
@@ -90,6 +91,14 @@ class Drift:
         noise = 2.0**-24 * np.linalg.norm(size, axis=1, keepdims=True)
         allowed = FACTOR * np.maximum(envelope(measured), np.maximum(typical * size, noise))
         return cls(list(groups), size, lengths(candidate), lengths(candidate - baseline), allowed)
+
+    def allowing_sign_flips(self, elements: dict[str, int], unit: float) -> "Drift":
+        """Adam steps an element by the sign of its gradient, and 16-bit rounding flips about `unit` of the signs.
+
+        Each flip moves its element by two steps. A small tensor may have a few where the perturbed run had none.
+        """
+        counts = np.array([elements.get(name, np.inf) for name in self.names])
+        return replace(self, allowed=np.maximum(self.allowed, 2 * np.sqrt(_FLIPS / counts + unit) * self.size))
 
     @property
     def exceeded(self) -> Array:

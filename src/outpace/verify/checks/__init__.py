@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from outpace.verify import causes, precision
+from outpace.verify import precision
 from outpace.verify.case import Case
 from outpace.verify.checks import execution, finalist, numerics, schedule, timed, workload
 from outpace.verify.verdict import Check, Finding, Level, Verdict, decide

@@ -12,9 +12,13 @@ def completes(case: Case) -> Finding:
     for runs in (case.real, case.compared):
         if runs.candidate.failure:
             return Finding("fail", f"the candidate {runs.candidate.failure}")
-    stale = [name for name in case.terms.changed_files if case.real.candidate.sources.get(name) is False]
-    if stale:
-        return Finding("fail", f"the job imported the original {stale[0]}, not the changed one")
+    sides = (case.real.baseline, case.terms.baseline_files), (case.real.candidate, case.terms.candidate_files)
+    for audit, names in sides:
+        for name in names:
+            if audit.sources.get(name) is False:
+                return Finding("fail", f"the job imported the original {name}, not the changed one")
+            if name.startswith(tuple(folder + "/" for folder in audit.installed_elsewhere)):
+                return Finding("fail", f"the job imports an installed copy of {name}: use `pip install -e`")
     return Finding("pass", f"ran {count(case.real.candidate.length, 'update')}")
 
 

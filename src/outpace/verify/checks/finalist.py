@@ -63,11 +63,13 @@ def evaluation(case: Case) -> Finding:
                     result = f"evaluation gives {after[0]:.6g}, not {before[0]:.6g}"
                     return Finding("fail", f"before update {number}, {result}", number)
                 results += 1
-    if not samples:
-        detail = "no evaluation was seen in the audited updates, or when it was brought forward"
+    if not results:
+        unseen = "no evaluation was seen in the audited updates, or when it was brought forward"
+        detail = (
+            "the candidate evaluates as many samples, but in batches that cannot be compared" if samples else unseen
+        )
         return Finding("unchecked", detail, required=case.terms.touches_evaluation)
-    agreeing = f"{count(results, 'result')} agree" if results else "their batches differ, so results were not compared"
-    return Finding("pass", f"the candidate evaluates at least the baseline's {count(samples, 'sample')}; {agreeing}")
+    return Finding("pass", f"both evaluate {count(samples, 'sample')}, with the same results")
 
 
 def resumes(case: Case) -> Finding:

@@ -1,12 +1,14 @@
 """Are the same numbers computed?"""
 
+import math
+
 import numpy as np
 
 from outpace.units import count
 from outpace.verify import causes, tolerance
 from outpace.verify import precision as formats
 from outpace.verify.case import Case, Runs
-from outpace.verify.evidence import Array, Audit
+from outpace.verify.evidence import Array, Audit, unpack
 from outpace.verify.tolerance import FACTOR, Drift, envelope, ratio
 from outpace.verify.verdict import Finding, within
 
@@ -46,7 +48,17 @@ def _norms_before_clipping(audit: Audit, runs: Runs) -> Array:
 
 
 def weights(case: Case) -> Finding:
-    return _compare(case, tolerance.weight_updates, "weight update")
+    finding, runs = _compare(case, tolerance.weight_updates, "weight update"), case.compared
+    if finding.status == "fail" or runs.baseline.length != runs.candidate.length:
+        return finding
+    ours, moved, theirs = (audit.ranks[0].state for audit in (runs.baseline, runs.perturbed, runs.candidate))
+    for name in [name for name in ours if name in moved and name in theirs]:
+        before = unpack(ours[name])
+        measured, error = (np.linalg.norm(unpack(other[name]) - before) for other in (moved, theirs))
+        if error > FACTOR * max(float(measured), runs.unit * before[0]):
+            cause = "running statistics or averaged weights are updated differently"
+            return Finding("fail", f"after update {runs.length}, {name} differs. Likely cause: {cause}", runs.length)
+    return finding
 
 
 def _compare(case: Case, table: tolerance.Table, noun: str) -> Finding:
@@ -56,7 +68,10 @@ def _compare(case: Case, table: tolerance.Table, noun: str) -> Finding:
     for ranks in zip(runs.baseline.ranks, runs.perturbed.ranks, runs.candidate.ranks, strict=False):
         names = [name for name, parameter in ranks[0].parameters.items() if parameter.trainable]
         ours, moved, theirs = (table(rank, names, runs.length) for rank in ranks)
-        drifts.append(Drift.of(names, ours, moved, theirs, unit))
+        drift = Drift.of(names, ours, moved, theirs, unit)
+        if table is tolerance.weight_updates and unit > formats.FULL_PRECISION:
+            drift = drift.allowing_sign_flips({n: max(1, math.prod(ranks[0].parameters[n].shape)) for n in names}, unit)
+        drifts.append(drift)
     for number, drift in enumerate(drifts):
         if drift.exceeded.any():
             index = int(drift.exceeded.any(axis=1).argmax())

@@ -32,15 +32,17 @@ def describe(workspace: Workspace, variant: Variant, limits: Limits) -> Descript
 def audit_baseline(workspace: Workspace, variant: Variant, limits: Limits, updates: int | None) -> tuple[Audit, Plan]:
     """The first audit also finds out how long an update takes, and so how many to make."""
     with Launch(workspace, variant, Mode(audit=True), limits) as launch:
+        launch.advance(1)
+        launch.advance(2)
+        audited_seconds = launch.advance(FEWEST_UPDATES).seconds / (FEWEST_UPDATES - 2)
         audit = _collect(launch, FEWEST_UPDATES)
-        seconds = min(sum(update.phases.values()) for update in audit.ranks[0].updates[2:])
-        plan = Plan.for_updates_of(seconds, updates)
+        plan = Plan.of(audit, audited_seconds, updates)
         audit = _as_far_as_it_goes(launch, audit, plan.updates)
         # One update more shows whether the job ends here. If it does, what it does at its end is evidence too.
         beyond = audit if launch.update < plan.updates else _as_far_as_it_goes(launch, audit, plan.updates + 1)
         if beyond.length > plan.updates:
             return audit, plan
-        return beyond, Plan.for_updates_of(seconds, beyond.length).model_copy(update={"whole": True})
+        return beyond, Plan.of(audit, audited_seconds, beyond.length).model_copy(update={"whole": True})
 
 
 def audit(workspace: Workspace, variant: Variant, limits: Limits, mode: Mode, plan: Plan, profile: bool) -> Audit:
@@ -125,4 +127,5 @@ def _collect(launch: Launch, updates: int) -> Audit:
         machine=Machine.model_validate(launch.ranks[0].facts),
         peak_bytes=max(answer["peak_bytes"] for answer in answers),
         sources=launch.sources(),
+        installed_elsewhere=launch.ranks[0].facts["installed_elsewhere"],
     )

@@ -1,9 +1,14 @@
 """How many updates each kind of launch makes."""
 
+import math
+
 from pydantic import BaseModel
 
+from outpace.verify.evidence import Audit
+
 FEWEST_UPDATES = 5
-_WINDOW_SECONDS, _TURN_SECONDS = 3.0, 0.25
+_WINDOW_SECONDS, _TURN_SECONDS, _AUDIT_SECONDS = 3.0, 0.25, 30.0
+_FEWEST_BETWEEN_WAITS = 32
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 8, 200
 
 
@@ -17,11 +22,18 @@ class Plan(BaseModel):
     """The job ends with the window."""
 
     @classmethod
-    def for_updates_of(cls, seconds: float, total: int | None = None) -> "Plan":
-        """`total` is the number of updates that the job has, or that the user asked for."""
-        warmup = 3 if total is None or total >= 8 else 2
-        wanted = min(max(round(_WINDOW_SECONDS / seconds), _SHORTEST_WINDOW), _LONGEST_WINDOW)
-        window = wanted if total is None else total - warmup
+    def of(cls, first: Audit, audited_seconds: float, total: int | None = None) -> "Plan":
+        """From the first few audited updates. `total` is how many the job has, or the user asked for."""
+        rank = first.ranks[0]
+        seconds = min(sum(update.phases.values()) for update in rank.updates[2:])
+        # Loader workers fill their queue during a slow start. Until it drains, waiting for data costs nothing.
+        queued = math.ceil(rank.queued_batches / max(1, rank.updates[-1].batch.calls))
+        warmup = 3 + 2 * queued if total is None else max(2, min(3 + 2 * queued, total * 2 // 5))
+        wanted = min(round(_WINDOW_SECONDS / seconds), _LONGEST_WINDOW, round(_AUDIT_SECONDS / audited_seconds))
+        window = max(wanted, _SHORTEST_WINDOW, 3 * queued) if total is None else total - warmup
+        if first.machine and first.machine.device != "cpu":
+            # Each gate waits for the device, which stops the host from running ahead of it.
+            return cls(warmup=warmup, window=window, turn=max(_FEWEST_BETWEEN_WAITS, math.ceil(window / 3)))
         return cls(warmup=warmup, window=window, turn=max(1, min(round(_TURN_SECONDS / seconds), window // 4)))
 
     @property

@@ -4,6 +4,7 @@ import difflib
 import re
 from pathlib import Path
 
+from outpace.job.config_files import SUFFIXES
 from outpace.job.layout import Layout
 from outpace.job.variant import Variant, content_of
 
@@ -14,7 +15,7 @@ CHECKPOINTS = re.compile(
     r"|(ckpt|checkpoint)[-_](dir|path|every|interval)",
     re.IGNORECASE,
 )
-_BLOCK = re.compile(r"\s*(def|if|elif|for|with) ")
+_HEADER = re.compile(r"\s*(def \w+|(if|elif) .*|[\w.-]+:\s*$)")
 
 
 def changed_text(project: Path, baseline: Variant, candidate: Variant) -> str:
@@ -24,15 +25,28 @@ def changed_text(project: Path, baseline: Variant, candidate: Variant) -> str:
 
     named = [Layout.of(project, side.command).sources([]) for side in (baseline, candidate)]
     only = [[name for name in ours if name not in theirs] for ours, theirs in (named, named[::-1])]
-    files = [(name, name) for name in {*baseline.files, *candidate.files}] + list(zip(*only, strict=False))
-    lines = [line for old, new in files for line in _changed(text(baseline, old), text(candidate, new))]
-    words = [
-        set(side.command.text().split()) - set(names) for side, names in zip((baseline, candidate), named, strict=True)
-    ]
-    return "\n".join([*lines, *(word for word in words[0] ^ words[1] if "/" not in word)])
+    found = []
+    for old, new in [(name, name) for name in {*baseline.files, *candidate.files}] + list(zip(*only, strict=False)):
+        before, after = text(baseline, old), text(candidate, new)
+        if old.endswith((".py", *SUFFIXES)):
+            found += _changed_lines(before, after)
+        elif not old.endswith((".md", ".rst", ".txt")):
+            found += _changed_words(" ".join(before), " ".join(after), [])
+    return "\n".join(found + _changed_words(baseline.command.text(), candidate.command.text(), named[0] + named[1]))
 
 
-def _changed(old: list[str], new: list[str]) -> list[str]:
+def _changed_words(old: str, new: str, files: list[str]) -> list[str]:
+    """Each with its flag, if it is a flag's value."""
+
+    def options(text: str) -> set[str]:
+        words = [word for word in text.split() if word not in files]
+        pairs = zip(["", *words], words, strict=False)
+        return {f"{flag} {word}" if flag.startswith("-") and word[0] != "-" else word for flag, word in pairs}
+
+    return [re.sub(r"[^\s=]*/\S*", "", option) for option in options(old) ^ options(new)]
+
+
+def _changed_lines(old: list[str], new: list[str]) -> list[str]:
     lines = []
     for tag, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
         if tag != "equal":
@@ -41,11 +55,11 @@ def _changed(old: list[str], new: list[str]) -> list[str]:
 
 
 def _with_headers(lines: list[str], start: int, end: int) -> list[str]:
-    """Some lines, and the `def` and `if` lines that they stand under."""
+    """Some lines, and the function names, conditions and parent keys that they stand under."""
     found = [line for line in lines[start:end] if line.strip()]
     indent = min((len(line) - len(line.lstrip()) for line in found), default=0)
     for line in reversed(lines[:start]):
-        if _BLOCK.match(line) and len(line) - len(line.lstrip()) < indent:
-            found.append(line)
+        if re.match(r"\s*\w", line) and len(line) - len(line.lstrip()) < indent:
             indent = len(line) - len(line.lstrip())
+            found += [header[0]] if (header := _HEADER.match(line)) else []
     return found
