@@ -1,5 +1,6 @@
 """The `outpace` command. Each command imports its stage when it runs, so that `--help` stays quick."""
 
+import io
 import json
 import signal
 import sys
@@ -44,6 +45,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's names may not fit the locale
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGINT:  # nohup stays in force
             signal.signal(number, _interrupt)

@@ -51,7 +51,10 @@ def _load(path: Path) -> Any:
         if len(content) > _MOST_BYTES:
             raise OutpaceError(f"{NAME} is larger than 1 MiB.", _NEXT_STEP)
         wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return YAML(typ="safe", pure=True).load(content.decode("utf-16" if wide else "utf-8-sig"))
+        # No-break spaces come with text that was copied from a web page.
+        text = content.decode("utf-16" if wide else "utf-8-sig").replace("\xa0", " ")
+        data = YAML(typ="safe", pure=True).load(text)
+        return {} if data is None else data
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
         raise OutpaceError(f"{NAME}, line {line}: the text is not UTF-8.", "Save the file as UTF-8.") from None

@@ -162,9 +162,10 @@ class _Diverter:
 class _Builtin:
     """Stands in for a built-in function: stored on a class, as pathlib does, it does not become a method."""
 
-    def __init__(self, original: Any, call: Callable[..., Any]) -> None:
+    def __init__(self, module: str, original: Any, call: Callable[..., Any]) -> None:
         self._call = call
         functools.update_wrapper(self, original)
+        self.__module__ = module  # where pickle finds it again
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
@@ -189,12 +190,11 @@ def install(writable: list[str], root: str) -> None:
     for name, handler in handlers.items():
         original = getattr(os, name, None)
         if original is not None:
-            wrapper = _Builtin(original, functools.partial(handler, original))
-            wrapper.__module__ = "os"
+            wrapper = _Builtin("os", original, functools.partial(handler, original))
             setattr(os, name, wrapper)
             # Left out of `supports_dir_fd` on purpose: shutil then works by path, which can be diverted.
             if original in os.supports_follow_symlinks:
                 os.supports_follow_symlinks.add(wrapper)
-    builtins.open = io.open = _Builtin(_open, diverter.open)
+    builtins.open = io.open = _Builtin("io", _open, diverter.open)
     imports.after("torch.serialization", lambda module: diverter.wrap_saver(module, "save", "f"))
     imports.after("safetensors.torch", lambda module: diverter.wrap_saver(module, "save_file", "filename"))

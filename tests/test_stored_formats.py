@@ -1,0 +1,24 @@
+"""What users stored with a released Outpace opens in every later one. These samples are never rewritten."""
+
+import shutil
+from pathlib import Path
+
+from outpace.job import yaml_file
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def test_an_outpace_yaml_of_format_1_opens():
+    job = yaml_file.read(SAMPLES / "outpace-1.yaml")
+    assert job.launch.words[0] == "torchrun"
+    assert job.completed({"micro": 8}) == {"micro": 8, "accum": 2}
+    assert job.locked.holds("data/train.bin")
+
+
+def test_a_journal_of_format_1_opens_whole(project):
+    (project.folder / ".outpace").mkdir()
+    shutil.copy(SAMPLES / "journal-1.sqlite", project.folder / ".outpace/journal.sqlite")
+    report = project.outpace("report", "--json").json
+    assert (report["result"], report["speed"], report["changes"][0]["name"]) == ("same", "faster", "delay")
+    assert [trial["status"] for trial in project.outpace("status", "--json").json["trials"]] == ["failed", "kept"]
+    assert project.outpace("report", "--recheck", "--json").json["holds"]
