@@ -30,7 +30,7 @@ optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
 optimizer.register_step_post_hook(lambda *_: marks.append(time.perf_counter()))
 for _ in range(updates):
     started = time.perf_counter()
-    model(torch.randint(256, (8, 64) if width == 128 else (1, 16))).square().mean().backward()
+    model(torch.randint(256, (20, 64) if width == 128 else (1, 16))).square().mean().backward()
     before = time.perf_counter()
     optimizer.step()
     in_hooks.append(marks[-2] - before + time.perf_counter() - marks[-1])
@@ -50,16 +50,16 @@ def plan(updates):
 
 
 def time_in_timed_runs(workspace):
-    with Launch(workspace, job(128, 10, 60), Mode(), LIMITS) as launch:
+    with Launch(workspace, job(128, 10, 40), Mode(), LIMITS) as launch:
         launch.advance(1)
         try:
-            launch.advance(61)
+            launch.advance(41)
         except LaunchFailed as end:
             hooks, update = map(float, end.output.splitlines()[-1].split())
     turns = Pairing(workspace, LIMITS, plan(30)).alone(job(128, 10)).turns
     gate = statistics.mean(turn.seconds - turn.inside_seconds for turn in turns)
     print(f"timed run: hooks {hooks * 1e3:.2f} ms and a gate {gate * 1e3:.2f} ms, in {update * 1e3:.0f} ms")
-    print(f"  {(hooks + gate) / update:.2%} of that update, and {(hooks + gate) / 0.2:.2%} of one of 200 ms")
+    print(f"  together {(hooks + gate) / update:.2%} of an update")
 
 
 def memory_in_audits(workspace, name, variant, updates):

@@ -64,7 +64,7 @@ def evaluation(case: Case) -> Finding:
                     return Finding("fail", f"before update {number}, {result}", number)
                 results += 1
     if not results:
-        unseen = "no evaluation was seen in the audited updates, or when it was brought forward"
+        unseen = "no evaluation ran in the audited updates, and none could be brought forward in the time"
         detail = (
             "the candidate evaluates as many samples, but in batches that cannot be compared" if samples else unseen
         )
@@ -75,7 +75,11 @@ def evaluation(case: Case) -> Finding:
 def resumes(case: Case) -> Finding:
     ours, theirs = (rehearsal.resumed for rehearsal in case.rehearsals) if case.rehearsals else (None, None)
     if ours is None or not _resumed(case.real.baseline, ours):
-        why = "no checkpoint was saved early" if ours is None else "the baseline did not resume from its checkpoint"
+        why = (
+            "no checkpoint could be brought forward in the time"
+            if ours is None
+            else "the baseline did not resume from its checkpoint"
+        )
         hint = "" if ours is None else "; give the words that make it resume as `resume` in outpace.yaml"
         return Finding("unchecked", why + hint, required=case.terms.touches_checkpoints)
     if theirs is None or theirs.failure:

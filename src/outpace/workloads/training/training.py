@@ -71,8 +71,10 @@ class Training:
             return judgement.verdict
         schedule = self.baseline_audit.ranks[0].schedule
         saves = any(batch.saves for batch in self.baseline_audit.all_batches())
-        if saves or schedule.get("evaluation") or schedule.get("saving"):
-            needed = dossier.terms.touches_evaluation or dossier.terms.touches_checkpoints
+        needed = dossier.terms.touches_evaluation or dossier.terms.touches_checkpoints
+        # Four short launches cost well over half as much as the pairs that the time is kept for.
+        fits = self._context.seconds_left > 1.6 * spare_seconds
+        if (saves or schedule.get("evaluation") or schedule.get("saving")) and (needed or fits):
             deadline = self._context.deadline - (0 if needed else spare_seconds)
             with _unless_out_of_time():
                 fixed = dossier.fixed_random is not None
