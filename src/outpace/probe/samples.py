@@ -10,6 +10,8 @@ from . import channel, device
 
 _TENSORS = 24
 _VALUES = 32
+_BLOCK = 1 << 17
+_Span = tuple[int, int, int]
 
 
 class Sampler:
@@ -18,7 +20,9 @@ class Sampler:
     def __init__(self) -> None:
         self._chosen: dict[int, list[tuple[Any, Any]]] = {}
         self._gradients: dict[int, list[Any]] = {}
-        self._updates: list[tuple[list[Any], list[Any]]] = []
+        self._updates: list[tuple[_Span, _Span]] = []
+        self._blocks: list[Any] = []
+        self._used = _BLOCK
 
     def see_gradients(self, optimizer: Any, scale: Any) -> None:
         values = [_take(p.grad, index) for p, index in self._choose(optimizer)]
@@ -26,12 +30,31 @@ class Sampler:
 
     def end_update(self, optimizer: Any) -> None:
         weights = [_take(p, index) for p, index in self._choose(optimizer)]
-        self._updates.append((_joined(self._gradients.get(id(optimizer), [])), _joined(weights)))
+        self._updates.append((self._keep(self._gradients.get(id(optimizer), [])), self._keep(weights)))
         self._gradients = {}
 
     def drain(self) -> list[dict[str, str]]:
         updates, self._updates = self._updates, []
-        return [{"sampled_gradients": _pack(g), "sampled_weights": _pack(w)} for g, w in updates]
+        packed = [{"sampled_gradients": self._pack(g), "sampled_weights": self._pack(w)} for g, w in updates]
+        self._blocks, self._used = self._blocks[-1:], 0 if self._blocks else _BLOCK
+        return packed
+
+    def _keep(self, tensors: list[Any]) -> _Span:
+        """Into large blocks: many small, long-lived tensors would fragment the job's heap."""
+        if not tensors:
+            return 0, 0, 0
+        place = tensors[0].device
+        values = torch.cat([t if t.device == place else t.to(place) for t in tensors])
+        if self._used + len(values) > _BLOCK:
+            self._blocks.append(values.new_empty(_BLOCK, dtype=torch.float32))
+            self._used = 0
+        start, self._used = self._used, self._used + len(values)
+        self._blocks[-1][start : self._used] = values
+        return len(self._blocks) - 1, start, self._used
+
+    def _pack(self, span: _Span) -> str:
+        block, start, end = span
+        return channel.pack(self._blocks[block][start:end].tolist() if end else [])
 
     def _choose(self, optimizer: Any) -> list[tuple[Any, Any]]:
         if id(optimizer) not in self._chosen:
@@ -52,11 +75,3 @@ def _take(tensor: Any, index: Any) -> Any:
     if tensor is None or tensor.is_sparse:
         return torch.zeros_like(index, dtype=torch.float32)
     return device.local(tensor).take(index)
-
-
-def _joined(tensors: list[Any]) -> list[Any]:
-    return [torch.cat(tensors)] if len({tensor.device for tensor in tensors}) == 1 else tensors
-
-
-def _pack(tensors: list[Any]) -> str:
-    return channel.pack(value for tensor in tensors for value in tensor.tolist())
