@@ -2,7 +2,8 @@
 
 Every comparison is appended to RECORD, and the summary counts all that the file holds.
 
-    python benchmarks/calibration.py RECORD.jsonl --quiet 30 --loaded 30 --planted 10
+    python benchmarks/calibration.py RECORD.jsonl --quiet 30 --loaded 30 --steps 11
+    python benchmarks/calibration.py RECORD.jsonl --planted 10
 """
 
 import argparse
@@ -54,9 +55,10 @@ def bursty_neighbour():
     neighbour.kill()
 
 
-def compare(kind, budget):
+def compare(kind, budget, steps):
     commands = [f"{sys.executable} job.py {passes}" for passes in (11 if kind == "planted" else 10, 10)]
-    words = ["compare", "--baseline", commands[0], "--candidate", commands[1], "--steps", "11", "--time", budget]
+    words = ["compare", "--baseline", commands[0], "--candidate", commands[1], "--time", budget]
+    words += ["--steps", steps] if steps else []
     with tempfile.TemporaryDirectory() as folder, bursty_neighbour() if kind == "loaded" else contextlib.nullcontext():
         Path(folder, "job.py").write_text(JOB)
         done = subprocess.run([sys.executable, "-m", "outpace", *words, "--json"], cwd=folder, capture_output=True)
@@ -105,11 +107,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("record", type=Path)
     parser.add_argument("--time", default="1h", help="the budget of each comparison")
+    parser.add_argument("--steps", help="updates in each run: few make it quicker and noisier")
     for kind in ("quiet", "loaded", "planted"):
         parser.add_argument(f"--{kind}", type=int, default=0)
     args = parser.parse_args()
     for kind in ["planted"] * args.planted + ["quiet"] * args.quiet + ["loaded"] * args.loaded:
-        run = compare(kind, args.time)
+        run = compare(kind, args.time, args.steps)
         with args.record.open("a") as record:
             print(json.dumps(run), file=record)
     summarise([json.loads(line) for line in args.record.read_text().splitlines()])

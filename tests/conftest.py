@@ -34,6 +34,7 @@ class Project:
     def __init__(self, folder):
         self.folder = folder
         self.environment = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+        self.environment["OUTPACE_HOME"] = str(folder.parent / "home")
 
     def write(self, name, text):
         path = self.folder / name

@@ -1,4 +1,4 @@
-"""The search strategy, the timing rule and the fingerprints, on numbers with a known answer."""
+"""The timing rule and the fingerprints, on numbers with a known answer."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,6 @@ import torch
 
 from outpace.diagnose.peaks import datasheet_flops
 from outpace.probe import sketch
-from outpace.search.greedy import Greedy
-from outpace.search.strategy import Dimension
 from outpace.verify import timing
 from outpace.verify.evidence import Pair, Timed, Turn
 
@@ -48,18 +46,6 @@ def test_stalls_count_but_a_single_compile_is_start_up():
     assert timing.pair_speedup(pair_of([1, 1, 1, 1], [1, 1, 1, 5])) == 0.5
     assert timing.pair_speedup(pair_of([1, -30, 1, 1], [1, 1, 1, 1])) == 1
     assert timing.pair_speedup(pair_of([1, 1, 1, 1], [-4, -4, -4, 4])) == 0.25
-
-
-def test_greedy_stacks_gains_skips_failures_and_compiles_last():
-    dimensions = [Dimension("compile", (True,), slow_start=True), Dimension("batch", (32, 16)), Dimension("x", (1,))]
-    strategy, asked = Greedy(dimensions, trials=10, least_gain=0.02), []
-    while (point := strategy.ask()) is not None:
-        asked.append(point)
-        speedup = (1.3 if "batch" in point else 1) * (1.2 if "compile" in point else 1) * (1.01 if "x" in point else 1)
-        strategy.tell(point, None if point.get("batch") == 32 else speedup)
-    assert asked == [{"batch": 32}, {"x": 1}, {"batch": 16}, {"batch": 16, "compile": True}]
-    assert strategy.leaders() == [{"batch": 16, "compile": True}, {"batch": 16}]
-    assert Greedy(dimensions, trials=1, least_gain=0.02).ask() == {"compile": True}
 
 
 @pytest.mark.parametrize("shape", [(3,), (1021, 7), (700, 900)])

@@ -23,6 +23,10 @@ def redact(text: str) -> str:
     return _CONTROL.sub("", _ASSIGNED.sub(r"\1[redacted]", _SECRET_VALUE.sub("[redacted]", text)))
 
 
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name) or _SECRET_VARIABLE.search(name))
+
+
 def hide_in_environment(words: list[str]) -> list[str]:
     """Move each secret of a command into this process's environment, leaving a placeholder."""
     hidden: list[str] = []

@@ -14,13 +14,13 @@ def doctor(
     from outpace.journal.records import Options
     from outpace.report import terminal, view
     from outpace.stages import doctor as stage
-    from outpace.stages import init, search
+    from outpace.stages import init, knowledge, search
 
     options = Options(**common.given_options(waive=waive))
     with common.session(time, isolation) as session:
         job = init.job_for(session, Command.from_words(words) if words else None)
         _, diagnosis = stage.doctor(session.begin("optimize", job, options))
-    trials = search.planned_trials(job, options)
+    trials = knowledge.planned_trials(job, options)
     seconds = trials * diagnosis.trial_seconds + search.confirmation_seconds(diagnosis) if trials else 0.0
     if as_json:
         cost = {"trials": trials, "seconds": seconds}
@@ -29,5 +29,5 @@ def doctor(
     out = terminal.console()
     out.print("The job can be observed and judged.", style="bold green")
     compiling = ", plus compile time" if any(setting.slow_start for setting in job.settings.values()) else ""
-    out.print(f"`outpace search` will make {count(trials, 'trial')} in about {duration(seconds)}{compiling}.\n")
+    out.print(f"`outpace search` will make about {count(trials, 'trial')} in {duration(seconds)}{compiling}.\n")
     terminal.print_rows(out, [*view.diagnosis_rows(diagnosis), ("Isolation", session.workspace.isolation)])

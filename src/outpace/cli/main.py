@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from outpace.cli import apply, compare, doctor, init, optimize, report, search, status
+from outpace.cli import apply, compare, doctor, experience, init, optimize, replay, report, search, status, triage
 from outpace.errors import OutpaceError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
@@ -24,6 +24,9 @@ for command in (
 ):
     # Whatever follows the job's first word is the job's, even without `--`.
     app.command(context_settings={"allow_interspersed_args": False})(command)
+app.command()(triage.triage)
+app.command()(replay.replay)
+app.add_typer(experience.app, name="experience")
 
 
 def _print_version(wanted: bool) -> None:

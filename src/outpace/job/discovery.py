@@ -10,18 +10,20 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from outpace.experience.catalogue import Devices, Mechanism, is_negated, mechanisms
 from outpace.job import outputs
 from outpace.job.facts import Description, Facts, Option
 from outpace.job.spec import Job, Locked, Setting, Value
 from outpace.job.stacks import STACKS
 
-_Found = Iterator[tuple[str, Setting]]
+_Named = tuple[str, Setting]
+_Found = Iterator[_Named]
 _MOST_EDITABLE = 20
 
 
 @functools.cache
-def _known() -> dict[str, Any]:
-    text = resources.files("outpace.job").joinpath("known_settings.yaml").read_text()
+def _locked_names() -> dict[str, str]:
+    text = resources.files("outpace.job").joinpath("locked_options.yaml").read_text()
     return dict(YAML(typ="safe", pure=True).load(text))
 
 
@@ -48,20 +50,21 @@ def _matching(options: list[Option], names: str) -> list[Option]:
     return [option for option in options if re.fullmatch(names, option.name)]
 
 
-def _applies(entry: dict[str, Any], seen: Description) -> bool:
+def _applies(mechanism: Mechanism, seen: Description, devices: Devices | None = None) -> bool:
     kind = None if seen.device is None else "cpu" if seen.device == "cpu" else "accelerator"
-    return entry.get("devices", kind) == kind and seen.ranks >= entry.get("ranks", 1)
+    libc = mechanism.libc in (None, platform.libc_ver()[0])
+    return (devices or mechanism.devices or kind) == kind and seen.ranks >= mechanism.ranks and libc
 
 
-def _setting(option: Option, values: list[Value], entry: dict[str, Any]) -> tuple[str, Setting]:
-    extras = {key: entry[key] for key in ("level", "slow_start", "balances") if key in entry}
-    return option.name, Setting(**option.passed, current=option.value, values=values, **extras)
+def _setting(option: Option, values: list[Value], mechanism: Mechanism | None = None, **more: Any) -> _Named:
+    more |= mechanism.model_dump(include={"level", "slow_start"}) if mechanism else {}
+    return option.name, Setting(**option.passed, current=option.value, values=values, **more)
 
 
 def _batching(options: list[Option], seen: Description) -> _Found:
     """Offer other splits of the global batch. What the first update showed tells which option is which."""
     counted = [option for option in options if type(option.value) is int and option.value > 0]
-    micros, accumulations = (_matching(counted, _known()[role]) for role in ("micro_batch", "accumulation"))
+    micros, accumulations = (_matching(counted, mechanisms()[role].names) for role in ("micro_batch", "accumulation"))
     accumulation = next(iter(accumulations), None)
     if seen.samples and seen.micro_batches:
         rows, calls = seen.samples // seen.micro_batches, seen.micro_batches
@@ -78,21 +81,21 @@ def _batching(options: list[Option], seen: Description) -> _Found:
         if not sizes and micro.value % 2 == 0:
             sizes = [micro.value // 2]
         if sizes:
-            yield _setting(micro, sizes, {})
-            yield _setting(accumulation, [], {"balances": micro.name})
+            yield _setting(micro, sizes)
+            yield _setting(accumulation, [], balances=micro.name)
     elif micro and shares:
-        yield _setting(micro, [micro.value * calls // share for share in shares], {})
+        yield _setting(micro, [micro.value * calls // share for share in shares])
     elif accumulation and shares and seen.samples:
-        yield _setting(accumulation, list(shares), {})
+        yield _setting(accumulation, list(shares))
 
 
 def _switches(options: list[Option], seen: Description) -> _Found:
-    for entry in _known()["switches"]:
-        for option in _matching(options, rf"((no|disable)_)?({entry['names']})"):
-            wanted = entry["faster"] != option.name.startswith(("no_", "disable_"))
-            value = _spelled_like(option.value, wanted)
-            if _applies(entry, seen) and value is not None and value != option.value:
-                yield _setting(option, [value], entry)
+    for mechanism in mechanisms().values():
+        if mechanism.wanted is not None and _applies(mechanism, seen):
+            for option in _matching(options, mechanism.switch_names):
+                value = _spelled_like(option.value, mechanism.wanted != is_negated(option.name))
+                if value is not None and value != option.value:
+                    yield _setting(option, [value], mechanism)
 
 
 def _spelled_like(current: Any, wanted: bool) -> Value | None:
@@ -104,11 +107,12 @@ def _spelled_like(current: Any, wanted: bool) -> Value | None:
 
 
 def _choices(options: list[Option], seen: Description) -> _Found:
-    for entry in _known()["choices"]:
-        for option in _matching(options, entry["names"]):
-            values = [value for value in entry["values"] if not option.choices or value in option.choices]
-            if _applies(entry, seen) and option.value in entry["replaces"] and values:
-                yield _setting(option, values, entry)
+    for mechanism in mechanisms().values():
+        for offer in mechanism.offers:
+            for option in _matching(options, offer.names or mechanism.names):
+                values = [value for value in offer.values if not option.choices or value in option.choices]
+                if _applies(mechanism, seen, offer.devices) and option.value in offer.replaces and values:
+                    yield _setting(option, values, mechanism)
 
 
 def _environment(facts: Facts) -> _Found:
@@ -118,9 +122,10 @@ def _environment(facts: Facts) -> _Found:
         in_script = statement is not None and f"{name}=" in statement.script
         return not (in_script or name in os.environ or name in facts.layout.command.environment)
 
-    for name, entry in _known()["environment"].items():
-        if _applies(entry, seen) and unset(entry["env"]) and entry["libc"] == platform.libc_ver()[0]:
-            yield name, Setting(env=entry["env"], values=entry["values"])
+    for name, mechanism in mechanisms().items():
+        for variable, value in mechanism.variable.items():
+            if _applies(mechanism, seen) and unset(variable):
+                yield name, Setting(env=variable, values=[value])
     if seen.device == "cpu" and unset("OMP_NUM_THREADS"):
         share = max(1, seen.cores // seen.ranks)
         counts: list[Value] = [n for n in dict.fromkeys([share, max(1, share // 2)]) if n != seen.threads]
@@ -137,7 +142,7 @@ def _locked(options: list[Option], facts: Facts) -> Locked:
 
     lists = {
         what: [name for name in map(spelling, _matching(options, names)) if name]
-        for what, names in _known()["locked"].items()
+        for what, names in _locked_names().items()
     }
     samples = facts.description.samples
     return Locked(**lists, global_batch=samples * facts.description.ranks if samples else None)

@@ -46,10 +46,6 @@ class Option:
     choices: list[Any] = field(default_factory=list)
 
 
-def plain_name(spelling: str) -> str:
-    return spelling.lstrip("-+").rpartition(".")[2].replace("-", "_").lower()
-
-
 @dataclass(frozen=True)
 class Facts:
     layout: Layout

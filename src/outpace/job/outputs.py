@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from outpace.errors import OutpaceError
-from outpace.job.facts import Facts, plain_name
+from outpace.experience.catalogue import plain_name
+from outpace.job.facts import Facts
 from outpace.job.stacks import configs, written
 from outpace.redaction import redact
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
+from outpace.experience.catalogue import mechanisms
 from outpace.job.command import Command
 from outpace.units import parse_seconds
 
@@ -60,7 +61,11 @@ class Setting(_Strict):
     level: Literal["rounding", "precision"] = "rounding"
     """The setting is tried only when `--allow` is at least this."""
     slow_start: bool = False
-    """The setting makes every launch slower, as compiling does, so it is tried last."""
+    """The setting makes every launch slower, as compiling does, so its trials cost more."""
+    when: dict[str, Value] = {}
+    """It changes only while other settings have these values."""
+    mechanism: str | None = None
+    """What it is, by a name from the catalogue, where its own name does not say."""
 
     @model_validator(mode="after")
     def _is_passed_one_way(self) -> Self:
@@ -117,6 +122,12 @@ class Job(_Strict):
         for name, setting in self.settings.items():
             if setting.spelling in locks or (setting.file and self.locked.holds(setting.file)):
                 raise ValueError(f"the setting {name} changes something that is listed under `locked`")
+            if setting.mechanism and setting.mechanism not in mechanisms():
+                raise ValueError(f"the mechanism of {name} must be one of {', '.join(mechanisms())}")
+            for needed, value in setting.when.items():
+                other = self.settings.get(needed)
+                if other is None or needed == name or value not in (other.current, *other.values):
+                    raise ValueError(f"{name} waits for {needed} to be {value!r}, which no other setting can be")
             if setting.balances:
                 other = self.settings.get(setting.balances)
                 if other is None or not other.values:

@@ -19,7 +19,7 @@ NAME = "outpace.yaml"
 _MOST_BYTES = 1 << 20
 _NEXT_STEP = f"Correct {NAME}, or write a new one with `outpace init --force -- COMMAND`."
 _COMMENTS = {
-    "settings": "What the search may change, in the order that it tries them. Remove any, or add your own:\n"
+    "settings": "What the search may change. Remove any, or add your own:\n"
     "#   name: {flag: --name, values: [1, 2]}    or {env: NAME, ...}    or {file: a.yaml, key: b.c, ...}",
     "editable": "Source files that a code patch may change.",
     "locked": "No setting may change these. The checks hold model, data, global batch and optimizer rule fixed.",

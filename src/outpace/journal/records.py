@@ -5,9 +5,15 @@ from typing import Literal
 from pydantic import BaseModel
 
 from outpace.job.spec import Choice, Job, Value
+from outpace.search.findings import Findings
+from outpace.search.results import Fate
 from outpace.verify.evidence import Machine
 from outpace.verify.timing import Speed, Speedup
 from outpace.verify.verdict import Check, Level, Result
+
+
+def label(settings: Choice, between: str = ", ") -> str:
+    return between.join(f"{name}={value}" if len(str(value)) < 24 else name for name, value in settings.items())
 
 
 class Options(BaseModel):
@@ -43,10 +49,18 @@ class Trial(BaseModel):
     peak_bytes: int | None = None
     seconds: float = 0.0
     detail: str = ""
+    reason: str = ""
+    """Why the search chose it."""
+    fate: Fate = "ran"
+    cause: str | None = None
+    """Of a crash, as `outpace triage` names it."""
+    needed_bytes: int | None = None
+    verified: bool = False
+    """Its numbers were compared with the baseline's, by its light fingerprints or by an audit."""
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{name}={value}" if len(str(value)) < 24 else name for name, value in self.settings.items())
+        return label(self.settings)
 
     @property
     def summary(self) -> str:
@@ -62,7 +76,9 @@ class Change(BaseModel):
     before: Value | None = None
     after: Value | None = None
     gain: float | None = None
-    """The factor that its trial added to the changes before it."""
+    """The speed model's estimate of its speedup with the other changes in place, and a 95% interval."""
+    gain_low: float | None = None
+    gain_high: float | None = None
 
 
 class Measurement(BaseModel):
@@ -93,6 +109,7 @@ class Outcome(BaseModel):
     """The SHA-256 of each file as the patch leaves it."""
     measurement: Measurement | None = None
     machine: Machine | None = None
+    findings: Findings | None = None
     notes: list[str] = []
     complete: bool = True
     """False when the time ran out, so that `--resume` has more to do."""

@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from . import channel, divert, imports, options, saves, schedule, seeds, uploads
+from . import channel, divert, imports, memory_limit, options, saves, schedule, seeds, uploads
 
 
 def start() -> None:
@@ -30,4 +30,6 @@ def _attach(config: dict[str, Any]) -> None:
     from .updates import Tracker
 
     channel.note(config, "torch")
+    if config["memory_limit_bytes"]:
+        memory_limit.install(config["memory_limit_bytes"])
     Tracker(config).install()

@@ -56,6 +56,7 @@ def local(tensor: Any) -> Any:
 
 def describe(device: Any) -> dict[str, Any]:
     name = getattr(_module(device), "get_device_name", None)
+    properties = getattr(_module(device), "get_device_properties", None)
     libraries = ("torch", "transformers", "trl", "accelerate", "peft", "deepspeed", "lightning", "numpy")
     versions = {key: str(vars(sys.modules[key]).get("__version__")) for key in libraries if key in sys.modules}
     return {
@@ -64,6 +65,7 @@ def describe(device: Any) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
         "versions": {"python": platform.python_version(), **versions},
+        "memory_bytes": getattr(properties(device), "total_memory", None) if properties else None,
     }
 
 

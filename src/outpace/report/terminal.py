@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from outpace.report.view import View
+from outpace.units import count
 
 _TONES = {"good": "bold green", "bad": "bold red", "plain": "bold"}
 
@@ -41,6 +42,11 @@ def print_report(view: View) -> None:
                 for place, before, after, gain in changes
             ],
         )
+    if learnt := [row for row in view.learnt if row[0] not in ("Experience", "Advice held")]:
+        out.print()
+        print_rows(out, learnt)
+    if outcome.findings and (used := outcome.findings.experience):
+        out.print(f"\nExperience used: {count(sum(s.trials for s in used), 'trial')}, first from {used[0].name}")
     statuses = Counter(view.status(check) for check in outcome.checks)
     out.print("\nChecks: " + ", ".join(f"{number} {status}" for status, number in statuses.items()))
     blocking = [check for check in outcome.checks if check.blocks]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from outpace.diagnose.diagnosis import Diagnosis
-from outpace.journal.records import Change, Cost, Outcome, Setup, Trial
+from outpace.journal.records import Change, Cost, Outcome, Setup, Trial, label
 from outpace.journal.store import Run
 from outpace.units import count, duration, size
 from outpace.verify.verdict import Check, Verdict
@@ -107,7 +107,34 @@ class View:
     def change_row(change: Change) -> tuple[str, str, str, str]:
         place = change.passed_as + (f" in {change.file}" if change.file else "")
         before = "unset" if change.before is None else str(change.before)
-        return place, before, str(change.after), f"{change.gain:.2f}x" if change.gain else ""
+        gain = _factor(change.gain, change.gain_low, change.gain_high) if change.gain else ""
+        return place, before, str(change.after), gain
+
+    @property
+    def learnt(self) -> Rows:
+        found = self.outcome.findings
+        if found is None or not self.trials:
+            return []
+        rows = [
+            (
+                "Costs memory" if effect.estimate > 1 else "Frees memory",
+                f"{label({effect.name: effect.value})}: peak {_factor(effect.estimate, effect.low, effect.high)}",
+            )
+            for effect in found.memory
+        ]
+        for conflict in found.conflicts:
+            what = ("crashes" if conflict.cause == "broken" else "fails a check") + ", and is banned" * conflict.banned
+            kind = "Conflict" if len(conflict.settings) > 1 else "Bad value"
+            rows.append((kind, f"{label(conflict.settings, ' with ')} {'' if conflict.banned else 'probably '}{what}"))
+        rows += [
+            ("Experience", f"{s.name}: {count(s.trials, 'trial')}, {s.similarity:.0%} alike") for s in found.experience
+        ]
+        weights = f"the catalogue {found.prior_weight:.2f}"
+        if found.experience_weight is None:
+            rows.append(("Experience", "none that is like this job"))
+        else:
+            weights += f", experience {found.experience_weight:.2f}"
+        return [*rows, ("Advice held", f"{weights} (1 is in full, 0 not at all)")]
 
     @property
     def before_and_after(self) -> list[tuple[str, str, str]]:
@@ -156,6 +183,10 @@ class View:
             "trials": [trial.model_dump(mode="json") for trial in self.trials],
             "cost_seconds": sum(cost.seconds for cost in self.costs),
         }
+
+
+def _factor(estimate: float, low: float | None, high: float | None) -> str:
+    return f"{estimate:.2f}x" + (f" ({low:.2f} to {high:.2f})" if low and high else "")
 
 
 def diagnosis_rows(found: Diagnosis) -> Rows:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from outpace.errors import JobError, OutpaceError, UnobservableError
 from outpace.redaction import redact
+from outpace.run import triage
 from outpace.units import count
 
 Cause = Literal["missing", "crashed", "hung", "ended", "out_of_time", "probe"]
@@ -23,7 +24,11 @@ class LaunchFailed(Exception):
         self.output = "\n".join(line[:300] for line in redact(output.replace("\r", "\n")).split("\n") if line.strip())
         self.notes = notes
         self.updates = updates
+        self.variant_key = ""
+        self.reading = triage.read(f"{output}\n{detail}")
         errors = [line for line in _ERROR_LINE.findall(self.output) if "ChildFailedError" not in line]
+        if self.reading.cause not in ("unknown", "killed"):  # the root cause, which other errors may follow
+            errors.append(self.reading.log.partition("\n")[0][:300])
         self.summary = f"{detail}: {errors[-1]}" if errors and cause == "crashed" else detail
         super().__init__(self.summary)
 

@@ -74,6 +74,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
 
     def _start(self, variant: Variant, mode: Mode) -> None:
         self.update = 0
+        self._variant_key = variant.key
         self.ranks: list[Rank] = []
         self._notes: dict[str, str] = {}
         self._tail = b""
@@ -201,7 +202,9 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         return self._tail.decode(errors="replace").replace(str(self._sandbox.folder), str(self._project))
 
     def _failure(self, cause: Cause, detail: str) -> LaunchFailed:
-        return LaunchFailed(cause, detail, self._output(), frozenset(self._notes), self._updates_done())
+        failure = LaunchFailed(cause, detail, self._output(), frozenset(self._notes), self._updates_done())
+        failure.variant_key = self._variant_key
+        return failure
 
 
 class _Watchdog:

@@ -31,6 +31,8 @@ class Mode:
     rehearse: bool = False
     """Bring evaluation and saving forward."""
     resume_from: str | None = None
+    memory_limit_bytes: int | None = None
+    """For a job on the CPU."""
     observe: bool = True
     """False for a command that is only run in the workspace, such as the user's tests."""
 

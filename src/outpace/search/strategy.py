@@ -1,30 +1,215 @@
-"""The seam between a search strategy and whatever runs its candidates."""
+"""Chooses the next trial. The choice depends only on the problem, the seed and what it was told."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
-Value = bool | int | float | str
-Point = dict[str, Value]
-"""The settings that differ from the baseline."""
+import numpy as np
+from scipy.special import ndtr
+
+from outpace.search.beliefs import Beliefs, Problem
+from outpace.search.results import Result
+from outpace.search.space import Array, Point, Rows, distinct
+
+_CLIMBS = 4
+_STALE = 2
+_WIDER = 1.6
+_CAUTION = 2
+"""The power of the chance to run: a failed trial teaches less than one that runs."""
+_FEWEST_FOR_A_RANDOM_START = 8
 
 
 @dataclass(frozen=True)
-class Dimension:
-    name: str
-    values: tuple[Value, ...]
-    """Most promising first, without the baseline's."""
-    slow_start: bool = False
+class Proposal:
+    point: Point
+    reason: str
 
 
-class Strategy(Protocol):
-    def ask(self) -> Point | None:
-        """The next candidate, or None when there is none."""
+@dataclass(frozen=True)
+class _Outlook:
+    """What some points promise."""
 
-    def tell(self, point: Point, speedup: float | None) -> None:
-        """None says that the candidate failed or was wrong."""
+    rows: Rows
+    gain: Array
+    deviation: Array
+    chance: Array
+    """Zero for a point that was tried, is banned, or would take too long."""
+    seconds: Array
 
-    def would_lead(self, speedup: float) -> bool:
-        """Whether a candidate this fast is a contender, and so worth an audit."""
+    def improvement(self, wider: float = 1.0) -> Array:
+        """The expected gain over the best trial."""
+        deviation = np.maximum(wider * self.deviation, 1e-9)
+        z = self.gain / deviation
+        return np.asarray(deviation * (z * ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)) + 1e-12)
+
+
+_Score = Callable[[_Outlook], Array]
+
+
+class Search:
+    """`least_gain` is the expected gain below which no further trial is worth its cost."""
+
+    def __init__(self, problem: Problem, trials: int, seed: int = 0, least_gain: float = 0.0) -> None:
+        self._problem, self._space = problem, problem.space
+        self._trials, self._seed, self._least_gain = trials, seed, least_gain
+        self._told: dict[bytes, tuple[Rows, Result]] = {}
+        self._beliefs: Beliefs | None = None
+
+    def tell(self, point: Point, result: Result) -> None:
+        """A later word on a point replaces the earlier. With a baseline, tell it first, as the empty point."""
+        if result.fate != "machine_fault":
+            (row,) = self._space.rows([point])
+            self._told[row.tobytes()], self._beliefs = (row, result), None
+
+    @property
+    def beliefs(self) -> Beliefs:
+        if self._beliefs is None:
+            rows = np.array([row for row, _ in self._told.values()], dtype=np.intp)
+            results = [result for _, result in self._told.values()]
+            self._beliefs = Beliefs(self._problem, rows.reshape(len(results), len(self._space.dimensions)), results)
+        return self._beliefs
 
     def leaders(self) -> list[Point]:
-        """Each candidate that took the lead, best first."""
+        """The points that ran, best first."""
+        return [self._space.point(self.beliefs.rows[index]) for index in self.beliefs.ranking]
+
+    def seconds(self, point: Point) -> float:
+        """What its trial is expected to cost."""
+        return float(self.beliefs.seconds(self._space.rows([point]))[0])
+
+    def ask(self, seconds: float = math.inf) -> Proposal | None:
+        """None when nothing is left that is worth a trial and takes at most `seconds`."""
+        done = len(self._told) - self._space.has_baseline
+        turn = _Turn(self._problem, self.beliefs, np.random.default_rng([self._seed, done]), seconds)
+        starts = {
+            "experience_start": (turn.best_of_experience, "the best of similar experience"),
+            "prior_start": (turn.best_guess, "the prior's best guess"),
+            "random_start": (turn.random, "a random start"),
+        }
+        unused = {"experience_start"} if not self._problem.experience else set()
+        unused |= {"random_start"} if self._trials < _FEWEST_FOR_A_RANDOM_START else set()
+        moves = [move for name, move in starts.items() if name not in unused | self._problem.without][done : done + 1]
+        if self._trials - done > 1:
+            moves.insert(0, (turn.last_suspect, "a test of a suspected conflict"))
+        if not self.beliefs.ranking:
+            moves.append((turn.best_guess, "the best guess that may run"))
+        elif turn.most_to_gain() < self._least_gain:
+            moves.append((turn.untouched, "a setting not tried yet"))
+        else:
+            if self._is_stale() and "escape" not in self._problem.without:
+                moves.append((turn.escape, "several changes at once, after trials with no gain"))
+            moves.append((turn.most_promising, "the most gain expected for its time"))
+        for move, reason in moves:
+            if (row := move()) is not None:
+                return Proposal(self._space.point(row), reason)
+        return None
+
+    def _is_stale(self) -> bool:
+        speeds = [result.speed or 0.0 for result in self.beliefs.results if result.fate == "ran"]
+        since = len(speeds) - 1 - int(np.argmax(speeds))
+        return since % (_STALE + 1) == _STALE
+
+
+class _Turn:
+    """The ways to choose one trial. Each gives a row, or None."""
+
+    def __init__(self, problem: Problem, beliefs: Beliefs, generator: np.random.Generator, seconds: float) -> None:
+        self._problem, self._space, self._beliefs = problem, problem.space, beliefs
+        self._generator, self._seconds = generator, seconds
+        self._tried = {row.tobytes() for row in beliefs.rows}
+        self._leaders = beliefs.rows[beliefs.ranking[:3]] if beliefs.ranking else self._space.rows([{}])
+        rows = self._space.all_rows
+        if rows is None:
+            near = [self._space.neighbours(self._leaders), self._space.sample(self._leaders, generator)]
+            rows = distinct(np.vstack(near))
+        self._first = self._outlook(rows)
+
+    def best_of_experience(self) -> Rows | None:
+        source = self._problem.experience[0]
+        speeds = [(r.speed or 0.0) * (r.fate == "ran" and r.verified) for r in source.results]
+        best = {key: codes[np.argmax(speeds)] for key, codes in source.columns.items()}
+
+        def score(found: _Outlook) -> Array:
+            columns = self._space.columns(found.rows)
+            matches = np.sum([codes == best.get(key) for key, codes in columns.items()], axis=0)
+            return np.asarray(np.exp(matches + found.gain) * (found.chance > 0.5))
+
+        return self._best(score) if any(speeds) else None
+
+    def best_guess(self) -> Rows | None:
+        return self._best(lambda found: np.exp(found.gain) * found.chance)
+
+    def random(self) -> Rows | None:
+        """Among the points that may well run, and may well be the best."""
+        found = self._first
+        weights = found.chance**_CAUTION * (found.improvement(_WIDER) if self._beliefs.ranking else np.exp(found.gain))
+        return found.rows[self._generator.choice(len(weights), p=weights / weights.sum())] if weights.any() else None
+
+    def most_promising(self) -> Rows | None:
+        return self._best(lambda found: self._per_second(found, found.improvement()))
+
+    def most_to_gain(self) -> float:
+        return float((self._first.improvement() * self._first.chance).max())
+
+    def escape(self) -> Rows | None:
+        first, leader = self._first, self._leaders[0]
+        impact = [np.std([first.gain[c == index].mean() for index in np.unique(c)]) for c in first.rows.T]
+        strong = np.asarray(impact) >= np.median(impact)
+
+        def score(found: _Outlook) -> Array:
+            moved = found.rows != leader
+            several = (moved.sum(axis=1) >= 2) & moved[:, strong].any(axis=1)
+            return self._per_second(found, found.improvement(_WIDER) * several)
+
+        return self._best(score)
+
+    def untouched(self) -> Rows | None:
+        """An effect may be far larger than all the others, so each setting is moved once before the search ends."""
+        measured = self._beliefs.rows[[result.speed is not None for result in self._beliefs.results]]
+        fresh = ~measured.any(axis=0)
+        return self._best(
+            lambda found: np.exp(found.gain) * found.chance * (found.chance > 0.3) * found.rows[:, fresh].any(axis=1)
+        )
+
+    def last_suspect(self) -> Rows | None:
+        for combination in self._beliefs.conflicts["broken"].unconfirmed:
+            rows = self._space.row_of(combination)[None]
+            if (self._space.valid(rows) == rows).all() and self._open(rows, self._beliefs.seconds(rows))[0]:
+                return np.asarray(rows[0])
+        return None
+
+    def _per_second(self, found: _Outlook, improvement: Array) -> Array:
+        costs = self._problem.trial_seconds is not None and "cost" not in self._problem.without
+        return np.asarray(improvement * found.chance**_CAUTION / (found.seconds if costs else 1.0))
+
+    def _open(self, rows: Rows, seconds: Array) -> Array:
+        return np.asarray(np.array([row.tobytes() not in self._tried for row in rows]) * (seconds <= self._seconds))
+
+    def _outlook(self, rows: Rows) -> _Outlook:
+        points, seconds = self._problem.design(rows), self._beliefs.seconds(rows)
+        # Only a ban rules a point out: the models' doubts never quite do.
+        passes = np.prod([found.chance_to_pass(rows) for found in self._beliefs.conflicts.values()], axis=0)
+        chance = np.maximum(self._beliefs.models.chance_to_run(points), 1e-6) * passes * self._open(rows, seconds)
+        return _Outlook(rows, *self._beliefs.gain(points), chance, seconds)
+
+    def _best(self, score: _Score) -> Rows | None:
+        """In a space too large to list, climb from the best few of a sample."""
+        found, best, highest = self._first, None, 0.0
+        for climbs_left in reversed(range(_CLIMBS if self._space.all_rows is None else 1)):
+            scores = score(found) * (1 + 1e-9 * self._generator.random(len(found.rows)))  # the seed breaks ties
+            order = np.argsort(-scores)
+            if scores[order[0]] <= highest:
+                break
+            best, highest = found.rows[order[0]], scores[order[0]]
+            if climbs_left:
+                found = self._outlook(self._with_every_gain(found, order[:2]))
+        return best
+
+    def _with_every_gain(self, found: _Outlook, chosen: Rows) -> Rows:
+        """The neighbours of the chosen rows, and the first with all the single changes that promise a gain."""
+        start = found.rows[chosen[0]]
+        merged, moved = start.copy(), found.rows != start
+        single = np.flatnonzero((moved.sum(axis=1) == 1) & (found.gain > found.gain[chosen[0]]) & (found.chance > 0))
+        for index in single[np.argsort(found.gain[single])]:
+            merged[moved[index]] = found.rows[index][moved[index]]
+        return self._space.neighbours(np.vstack([found.rows[chosen], merged]))

@@ -127,6 +127,8 @@ class Machine(Record):
     threads: int
     cores: int
     versions: dict[str, str]
+    memory_bytes: int | None = None
+    """An accelerator's."""
 
 
 class Audit(Record):

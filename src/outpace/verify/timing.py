@@ -18,7 +18,10 @@ NO_CHANGE = 0.02
 
 # The numbers of pairs at which the answer is read, and the chance of a miss that each reading may spend.
 # They sum to 5%, so all the intervals hold together 95% of the time, wherever the measuring stops.
-LOOKS = {3: 0.012, 4: 0.010, 6: 0.012, 9: 0.008, 12: 0.008}
+LOOKS = {3: 0.011, 4: 0.009, 6: 0.010, 9: 0.006, 12: 0.005, 18: 0.004, 27: 0.005}
+_USUAL_PAIRS = 12
+_PROMISING = 1.7
+"""Standard errors from no change, beyond which an unclear result gets more than the usual pairs."""
 
 
 class Speedup(BaseModel):
@@ -76,7 +79,13 @@ def interval(speedups: list[float]) -> Speedup | None:
 
 def is_settled(speedups: list[float]) -> bool:
     found = interval(speedups)
-    return len(speedups) >= max(LOOKS) or (len(speedups) in LOOKS and found is not None and found.is_clear)
+    if found is None or len(speedups) not in LOOKS:
+        return len(speedups) > max(LOOKS)
+    if len(speedups) < _USUAL_PAIRS:
+        return found.is_clear
+    logs = np.log(speedups)
+    promising = abs(logs.mean()) > _PROMISING * logs.std(ddof=1) / math.sqrt(len(logs))
+    return found.speed != "inconclusive" or not promising or len(speedups) == max(LOOKS)
 
 
 def noise(pair: Pair) -> float:
@@ -87,7 +96,7 @@ def noise(pair: Pair) -> float:
 
 
 def detectable_gain(pair_noise: float) -> float:
-    """The gain that the last look calls faster about four times in five."""
-    pairs = max(LOOKS)
+    """The gain that the usual pairs call faster about four times in five."""
+    pairs = _USUAL_PAIRS
     reach = float(stdtrit(pairs - 1, 1 - LOOKS[pairs] / 2) + stdtrit(pairs - 1, 0.8)) / math.sqrt(pairs)
     return max(NO_CHANGE, math.expm1(reach * pair_noise))

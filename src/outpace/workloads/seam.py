@@ -14,7 +14,7 @@ class Screening:
     speedup: float
     peak_bytes: int
     looks_same: bool
-    """Its light fingerprints match the other side's, so its audit can wait until it is the finalist."""
+    """Its light fingerprints match the baseline's or a verified candidate's, so only as finalist is it audited."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,8 @@ class Confirmation:
 
 
 class Workload(Protocol):
-    def screen(self, candidate: Variant, leader: Variant, leader_speedup: float, deadline: float) -> Screening:
-        """One short measurement of the speedup over the baseline. Raises LaunchFailed.
-
-        Where it can, it measures against the leader, so that one lucky reading does not raise the bar for the rest.
-        """
+    def screen(self, candidate: Variant, lead: float, deadline: float) -> Screening:
+        """One short measurement of the speedup over the baseline, cut off far below `lead`. Raises LaunchFailed."""
 
     def verify(self, candidate: Variant) -> Verdict:
         """The checks that an audit answers."""

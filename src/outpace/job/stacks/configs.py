@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from outpace.job.facts import Facts, Option, plain_name
+from outpace.experience.catalogue import plain_name
+from outpace.job.facts import Facts, Option
 
 _NOT_TRAINING = re.compile(r"(^|\.)(eval|evaluation|val|validation|test)\.")
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from outpace.job.facts import Facts, Option, ParserOption, plain_name
+from outpace.experience.catalogue import plain_name
+from outpace.job.facts import Facts, Option, ParserOption
 
 
 def options(facts: Facts) -> Iterator[Option]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from outpace.job.facts import Facts, Option, plain_name
+from outpace.experience.catalogue import plain_name
+from outpace.job.facts import Facts, Option
 
 
 def options(facts: Facts) -> Iterator[Option]:

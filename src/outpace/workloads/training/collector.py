@@ -14,11 +14,12 @@ from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Limits
 from outpace.run.spawn import Mode
 from outpace.units import parse_seconds
+from outpace.verify import timing
 from outpace.verify.evidence import Audit, Pair, Tests
 from outpace.workloads.context import Context
 from outpace.workloads.training import audits
 from outpace.workloads.training.dossier import Archive, Exhibit
-from outpace.workloads.training.pairs import Pairing
+from outpace.workloads.training.pairs import Pairing, Screen
 from outpace.workloads.training.plan import Plan
 
 
@@ -98,15 +99,16 @@ class Collector:
         activity = "timing the baseline against itself"
         return self._once("pair", "doctor", "doctor", activity, lambda: self._pair(pairing, self._baseline, False))
 
-    def screening_pair(self, candidate: Variant, leader: Variant, deadline: float) -> Pair:
-        """Interleaved with the leader, or else run alone and set beside the doctor's run of the baseline."""
-        limits = replace(self._limits, deadline=deadline)
-        pairing = Pairing(self._workspace, limits, self.plan, screening=True, start_together=True)
+    def screening_pair(self, candidate: Variant, lead: float, cap_bytes: int | None, deadline: float) -> Pair:
+        """Interleaved with the baseline, or else run alone and set beside the doctor's run of it."""
+        earlier = self.archive.read(self.pair_of_baselines(), Pair)
+        screen = Screen(candidate, lead, cap_bytes if self._on_cpu else None)
+        pairing = Pairing(self._workspace, replace(self._limits, deadline=deadline), self.plan, screen, True)
         with self._context.spending("trial"):
             if self._interleaves:
-                return pairing.interleaved(leader, candidate, random.random() < 0.5)
-            earlier = self.archive.read(self.pair_of_baselines(), Pair)
-            return earlier.model_copy(update={"candidate": pairing.alone(candidate), "interleaved": False})
+                return pairing.interleaved(self._baseline, candidate, random.random() < 0.5)
+            timed = pairing.alone(candidate, timing.update_seconds(earlier, earlier.baseline))
+            return earlier.model_copy(update={"candidate": timed, "interleaved": False})
 
     def confirming_pair(self, candidate: Variant, earlier: list[Pair]) -> Exhibit:
         # Random blocks of AB BA: launch order has an effect of its own, and drift cancels within a block.
@@ -118,13 +120,18 @@ class Collector:
         return self._once("pair", key, "confirmation", activity, lambda: self._pair(pairing, candidate, first))
 
     @cached_property
+    def _on_cpu(self) -> bool:
+        machine = self.archive.read(self.audit(self._baseline), Audit).machine
+        return machine is not None and machine.device == "cpu"
+
+    @cached_property
     def _interleaves(self) -> bool:
         """On an accelerator, freezing would force waits and hide overlap."""
         earlier = self._context.run.get("pair", Pair, "doctor")
         audit = self.archive.read(self.audit(self._baseline), Audit)
         assert audit.machine is not None
         fits = 3 * audit.peak_bytes * audit.machine.ranks < psutil.virtual_memory().available
-        return audit.machine.device == "cpu" and fits and (earlier is None or earlier.interleaved)
+        return self._on_cpu and fits and (earlier is None or earlier.interleaved)
 
     def _pair(self, pairing: Pairing, candidate: Variant, candidate_first: bool) -> Pair:
         if self._interleaves:

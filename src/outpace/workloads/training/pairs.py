@@ -10,7 +10,25 @@ from outpace.run.workspace import Workspace
 from outpace.verify.evidence import Pair, Sample, Timed, Turn
 from outpace.workloads.training.plan import Plan
 
-_HOPELESS = 1.5
+_HOPELESS = 1.35
+_PEEK_UPDATES = 3
+
+
+@dataclass(frozen=True)
+class Screen:
+    """A trial: a shorter window, cut off once the candidate is far behind the best so far."""
+
+    candidate: Variant
+    lead: float
+    memory_limit_bytes: int | None
+
+    def is_hopeless(self, turns: list[Turn], baseline_update_seconds: list[float]) -> bool:
+        behind = (
+            turn.seconds / turn.updates > _HOPELESS * theirs / self.lead and not turn.compiled
+            for turn, theirs in zip(turns, baseline_update_seconds, strict=True)
+        )
+        enough = sum(turn.updates for turn in turns) >= _PEEK_UPDATES and sum(turn.seconds for turn in turns) > 0.4
+        return enough and all(behind)
 
 
 class _Side:
@@ -50,16 +68,20 @@ class Pairing:
     workspace: Workspace
     limits: Limits
     plan: Plan
-    screening: bool = False
-    """A shorter window, cut off once the candidate is hopeless."""
+    screen: Screen | None = None
     start_together: bool = False
 
-    def alone(self, variant: Variant) -> Timed:
+    def alone(self, variant: Variant, baseline_update_seconds: float = 0.0) -> Timed:
         with self._launch(variant) as launch:
             side = _Side(launch)
             side.warm_up(self.plan.warmup)
-            for until in self.plan.gates(self.screening):
+            gates = self.plan.gates(self.screen is not None)
+            if self.screen and self.plan.warmup + _PEEK_UPDATES < gates[0]:
+                gates.insert(0, self.plan.warmup + _PEEK_UPDATES)
+            for until in gates:
                 side.take_turn(until)
+                if self.screen and self.screen.is_hopeless(side.turns, [baseline_update_seconds] * len(side.turns)):
+                    break
             return side.finish()
 
     def in_sequence(self, baseline: Variant, candidate: Variant, candidate_first: bool) -> Pair:
@@ -77,12 +99,13 @@ class Pairing:
                 side.launch.freeze()
                 sides.append(side)
             # Strict alternation: each turn follows the other side's, and finds the caches equally cold.
-            for until in self.plan.gates(self.screening):
+            for until in self.plan.gates(self.screen is not None):
                 for side in sides:
                     side.launch.thaw()
                     side.take_turn(until)
                     side.launch.freeze()
-                if self.screening and _is_hopeless(*(sides[::-1] if candidate_first else sides)):
+                ours, theirs = sides[::-1] if candidate_first else sides
+                if self.screen and self.screen.is_hopeless(theirs.turns, [t.seconds / t.updates for t in ours.turns]):
                     break
             for side in sides:
                 side.launch.thaw()
@@ -90,12 +113,8 @@ class Pairing:
             return pair.model_copy(update={"started_together": self.start_together})
 
     def _launch(self, variant: Variant) -> Launch:
-        return Launch(self.workspace, variant, Mode(), self.limits)
-
-
-def _is_hopeless(baseline: _Side, candidate: _Side) -> bool:
-    turns = list(zip(baseline.turns, candidate.turns, strict=True))
-    return len(turns) >= 2 and all(b.seconds > _HOPELESS * a.seconds and not b.compiled for a, b in turns)
+        limit = self.screen.memory_limit_bytes if self.screen and variant.key == self.screen.candidate.key else None
+        return Launch(self.workspace, variant, Mode(memory_limit_bytes=limit), self.limits)
 
 
 def _pair(in_order: list[Timed], candidate_first: bool, interleaved: bool) -> Pair:

@@ -14,7 +14,7 @@ from outpace.run.failure import LaunchFailed
 from outpace.verify import checks, precision, random_stream, timing, tolerance
 from outpace.verify.case import Case, Runs, Terms
 from outpace.verify.checks import execution, numerics, workload
-from outpace.verify.evidence import Audit, Pair
+from outpace.verify.evidence import Audit, Pair, Sample
 from outpace.verify.verdict import Verdict
 from outpace.workloads.context import Context
 from outpace.workloads.seam import Confirmation, Screening
@@ -34,6 +34,8 @@ class Training:
         self._collector = Collector(context, job, baseline, options.steps)
         self._archive = self._collector.archive
         self._slowest_start: dict[str, float] = {}
+        self._samples: dict[str, list[Sample]] = {}
+        self._verified_samples: list[list[Sample]] = []
 
     @property
     def baseline_audit(self) -> Audit:
@@ -51,18 +53,22 @@ class Training:
         pair = self._archive.read(dossier.pairs[0], Pair)
         return diagnose(runs, pair, self._collector.plan.warmup), self._judge(dossier, "baseline")
 
-    def screen(self, candidate: Variant, leader: Variant, leader_speedup: float, deadline: float) -> Screening:
-        pair = self._collector.screening_pair(candidate, leader, deadline)
+    def screen(self, candidate: Variant, lead: float, deadline: float) -> Screening:
+        pair = self._collector.screening_pair(candidate, lead, self._options.memory_cap_bytes, deadline)
         self._slowest_start[candidate.key] = pair.candidate.startup_seconds
+        self._samples[candidate.key] = samples = pair.candidate.samples[0]
         runs = self._archive.runs(self._audits(self._baseline))
-        departure = tolerance.first_sample_departure(pair.baseline.samples[0], pair.candidate.samples[0], runs)
-        looks_same = departure is None and self._options.allow != "bitwise"
-        speedup = timing.pair_speedup(pair) * (leader_speedup if pair.interleaved else 1.0)
-        return Screening(speedup, pair.candidate.peak_bytes, looks_same)
+        references = [pair.baseline.samples[0], *self._verified_samples]
+        looks_same = any(tolerance.first_sample_departure(known, samples, runs) is None for known in references)
+        looks_same &= self._options.allow != "bitwise"
+        return Screening(timing.pair_speedup(pair), pair.candidate.peak_bytes, looks_same)
 
     def verify(self, candidate: Variant) -> Verdict:
         terms = self._terms(candidate).model_copy(update={"touches_evaluation": False, "touches_checkpoints": False})
-        return self._audited(candidate, terms).verdict
+        verdict = self._audited(candidate, terms).verdict
+        if verdict.result == "same" and candidate.key in self._samples:
+            self._verified_samples.append(self._samples[candidate.key])
+        return verdict
 
     def verify_finalist(self, candidate: Variant, spare_seconds: float) -> Verdict:
         judgement = self._audited(candidate, self._terms(candidate))

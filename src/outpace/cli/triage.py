@@ -1,0 +1,56 @@
+import sys
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import typer
+
+from outpace.cli import common
+from outpace.errors import OutpaceError
+from outpace.units import size
+
+_HEAD_BYTES, _TAIL_BYTES = 4 << 20, 12 << 20
+_ADVICE = {
+    "device_oom": ("The device ran out of memory.", "Lower the micro-batch, or turn on recompute or sharding."),
+    "host_oom": ("The host ran out of memory.", "Use fewer loader workers or ranks a node, or ask for more memory."),
+    "killed": ("The job was killed from outside.", "Look at its time limit, and at `dmesg` for the OOM killer."),
+    "communication": ("The ranks lost each other.", "Read the other ranks' logs: one of them may have failed first."),
+    "compile": ("A kernel could not be compiled.", "Turn compiling off, or change the kernel's settings."),
+    "bad_setting": ("The job refused a setting.", "Check it against the job's `--help` and its version."),
+    "unknown": ("The log shows no cause that Outpace knows.", "Read its first error."),
+}
+
+
+def triage(
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="A failed job's output, or - for standard input.")],
+    as_json: common.Json = False,
+) -> None:
+    """Say why a job failed, from its log."""
+    from outpace.run.triage import read
+
+    reading = read(_text(log))
+    if as_json:
+        common.print_json(**reading.model_dump())
+        return
+    why, next_step = _ADVICE[reading.cause]
+    if reading.machine_fault:
+        why, next_step = "The machine is at fault, not the job.", "Run it again, on another node if you can."
+    if reading.requested_bytes:
+        room = f", of {size(reading.capacity_bytes)} in all" if reading.capacity_bytes else ""
+        why += f" It asked for {size(reading.requested_bytes)} more{room}."
+    print(f"{reading.cause}: {why}\n{next_step}", *(f"  | {line}" for line in reading.log.splitlines()), sep="\n")
+
+
+def _text(path: Path) -> str:
+    try:
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+            content = _both_ends(file)
+    except OSError as error:
+        raise OutpaceError(f"{path} cannot be read: {error.strerror}.", "Give the file of the job's output.") from None
+    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+
+
+def _both_ends(file: BinaryIO) -> bytes:
+    head, tail = file.read(_HEAD_BYTES), b""
+    while chunk := file.read(_TAIL_BYTES):
+        tail = (tail + chunk)[-_TAIL_BYTES:]
+    return head + tail

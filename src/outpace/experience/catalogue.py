@@ -1,0 +1,122 @@
+"""The mechanism catalogue, and how a job's settings read in its terms."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Sequence
+from importlib import resources
+from typing import Literal
+
+from pydantic import BaseModel, Field
+from ruamel.yaml import YAML
+
+from outpace.redaction import is_secret_name, redact
+from outpace.search.space import Dimension, Value
+
+Devices = Literal["cpu", "accelerator"]
+_NEGATION = "((no|disable)_)?"
+_WORDS = dict.fromkeys(("false", "no", "off", "none", "disabled"), 0.0) | dict.fromkeys(("true", "yes", "on"), 1.0)
+
+
+class Offer(BaseModel, extra="forbid"):
+    """Values that `init` lists for an option while it has one of those under `replaces`."""
+
+    names: str = ""
+    """By default, the mechanism's."""
+    replaces: list[Value | None]
+    values: list[Value]
+    devices: Devices | None = None
+
+
+class Mechanism(BaseModel, extra="forbid"):
+    area: Literal["parallelism", "communication", "memory", "precision", "kernels", "host"]
+    summary: str
+    kind: Literal["switch", "count"] = "switch"
+    names: str
+    """Matches a whole option name, in lower case with underscores. `no_x` and `disable_x` negate a switch."""
+    amounts: dict[str, float] = {}
+    """How much of a switch each word stands for: 0 is off and 1 is on."""
+    time: float = 1.0
+    """The factor on an update's time from turning a switch on, or from doubling a count."""
+    time_on_cpu: float | None = None
+    phase: Literal["data", "optimizer", "communication"] | None = None
+    """The time's factor applies to this part of an update alone."""
+    memory: float = 1.0
+    """The factor on the peak."""
+    wanted: bool | None = Field(default=None, alias="try")
+    """The state of a switch that `init` lists."""
+    offers: list[Offer] = []
+    variable: dict[str, str] = {}
+    """An environment variable that turns it on in any job."""
+    level: Literal["rounding", "precision"] = "rounding"
+    slow_start: bool = False
+    devices: Devices | None = None
+    ranks: int = 1
+    """The fewest that it needs."""
+    libc: str | None = None
+
+    @property
+    def switch_names(self) -> str:
+        return f"{_NEGATION}({self.names})"
+
+    def is_named(self, name: str) -> bool:
+        own = self.switch_names if self.kind == "switch" else self.names
+        return any(re.fullmatch(names, name) for names in (own, *(offer.names for offer in self.offers)) if names)
+
+
+@functools.cache
+def mechanisms() -> dict[str, Mechanism]:
+    text = resources.files("outpace.experience").joinpath("mechanisms.yaml").read_text(encoding="utf-8")
+    return {name: Mechanism.model_validate(entry) for name, entry in YAML(typ="safe", pure=True).load(text).items()}
+
+
+def plain_name(spelling: str) -> str:
+    return re.sub(r"[- ]", "_", spelling.lstrip("-+").rpartition(".")[2]).lower()
+
+
+def is_negated(name: str) -> bool:
+    return name.startswith(("no_", "disable_"))
+
+
+def dimension(name: str, values: Sequence[Value | None], spellings: Sequence[str], taken: set[str]) -> Dimension:
+    """The first spelling that the catalogue knows gives the mechanism. `taken` collects the keys in use."""
+    for spelling in map(plain_name, spellings):
+        for key, mechanism in mechanisms().items():
+            amounts = _amounts(mechanism, spelling, values) if mechanism.is_named(spelling) else ()
+            if key not in taken and len(set(amounts)) == len(values):
+                taken.add(key)
+                return Dimension(name, tuple(values), key, amounts, known=True)
+    key = shareable(name.replace(".", "_").replace(" ", "_").lower(), r"[a-z_][\w-]{0,39}")
+    while key in taken or key in mechanisms():
+        key += "_"
+    taken.add(key)
+    words = "" if is_secret_name(name) else r"[A-Za-z][\w-]{0,19}"
+    shared = tuple(shareable(value, words) if isinstance(value, str) else value for value in values)
+    return Dimension(name, tuple(values), key, shared)
+
+
+def shareable(text: str, harmless: str) -> str:
+    """Text that may be a path or a secret becomes a digest, which still matches itself."""
+    if re.fullmatch(r"#[0-9a-f]{8}_*", text) or (re.fullmatch(harmless, text) and redact(text) == text):
+        return text
+    return "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
+def _amounts(mechanism: Mechanism, spelling: str, values: Sequence[Value | None]) -> tuple[Value, ...]:
+    """Empty when the values are not this mechanism's."""
+    if mechanism.kind == "count":
+        counts = [int(value) for value in values if value is not None and str(value).isdecimal()]
+        return tuple(counts) if len(counts) == len(values) else ()
+    words = _WORDS | mechanism.amounts | dict.fromkeys(mechanism.variable.values(), 1.0)
+
+    def amount(value: Value) -> Value:
+        if isinstance(value, str) and not value.isdecimal():
+            return words.get(value.lower(), shareable(value, r"[A-Za-z][\w-]{0,19}"))
+        return float(value)
+
+    found = [None if value is None else amount(value) for value in values]
+    # A switch that is not set is in the state that none of its values has.
+    whole = tuple(float(0.0 in found) if value is None else value for value in found)
+    if any(not isinstance(value, str) and not 0 <= value <= 3 for value in whole):
+        return ()
+    return tuple(v if isinstance(v, str) else 1 - min(v, 1.0) for v in whole) if is_negated(spelling) else whole

@@ -1,0 +1,175 @@
+"""A rough model of a transformer's training step under a parallel layout: its time, its memory, and whether it runs.
+
+No constant is known well, so the model is run with many draws of them. Their spread is the prior's doubt, and
+tells the regression which points err together. The constants are model-written estimates for a recent GPU cluster.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+from scipy.stats import qmc
+
+from outpace.experience.study import Profile
+from outpace.search.space import Array, Columns
+
+PARALLELISM = ("data_parallel", "tensor_parallel", "pipeline_parallel", "context_parallel", "zero_stage")
+COVERED = (*PARALLELISM, "micro_batch", "accumulation", "recompute")
+DRAWS = 64
+
+# The median of each constant, and the factor that is one standard deviation.
+_CONSTANTS = {
+    "flops": (450e12, 1.4),
+    "vocabulary": (64e3, 1.8),
+    "layer_floor_seconds": (2e-3, 2.0),  # launching one layer's kernels, however small they are
+    "split_floor": (1.0, 1.8),  # what tensor parallelism adds to that
+    "node_bytes_per_second": (200e9, 1.6),
+    "network_bytes_per_second": (30e9, 2.0),
+    "hop_seconds": (1e-3, 2.5),  # one stage's hand-over, beyond its bytes
+    "bubble": (1.0, 1.3),
+    "exposed_share": (0.4, 1.8),  # of the gradients' reduction, which the backward pass does not hide
+    "ring_seconds": (3e-4, 2.5),  # for each further copy of the model
+    "gather_share": (0.5, 2.0),
+    "recompute_share": (0.3, 1.2),
+    "state_bytes": (12.0, 1.15),  # master weights and two moments, a parameter
+    "gradient_bytes": (4.0, 1.3),
+    "activation_bytes": (36.0, 1.25),  # a token, a layer and a unit of width
+    "unsplit_share": (0.06, 2.0),  # of the activations, which tensor parallelism does not split
+    "logit_bytes": (8.0, 1.4),
+    "fixed_bytes": (2e9, 1.6),
+}
+
+
+@functools.cache
+def _draws() -> dict[str, Array]:
+    normal = ndtri(qmc.LatinHypercube(len(_CONSTANTS), rng=0).random(DRAWS))
+    return {name: median * factor**z for (name, (median, factor)), z in zip(_CONSTANTS.items(), normal.T, strict=True)}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One row a point, and one column a draw."""
+
+    log_seconds: Array
+    """For one sample."""
+    log_gib: Array
+    too_split: Array
+    """One value a point: 1 where there are more stages than layers, or more splits than heads."""
+
+
+def applies(profile: Profile, columns: Columns) -> bool:
+    sized = profile.sequence_length and "micro_batch" in columns
+    return bool(profile.parameters and not profile.on_cpu and (sized or any(key in columns for key in PARALLELISM)))
+
+
+def step(profile: Profile, columns: Columns) -> Step:
+    c, run = _draws(), _Run.of(profile, columns)
+    return Step(
+        np.log(_seconds(run, c) / (run.micro_batch * run.accumulation * run.copies)),
+        np.log(_bytes(run, c) / 2**30),
+        ((run.stages > 1.25 * run.layers) | (run.splits > run.width / 64))[:, 0].astype(float),
+    )
+
+
+@dataclass(frozen=True)
+class _Run:
+    parameters: float
+    width: float
+    layers: float
+    length: float
+    per_node: float
+    splits: Array
+    stages: Array
+    context: Array
+    copies: Array
+    micro_batch: Array
+    accumulation: Array
+    zero: Array
+    recompute: Array
+
+    @classmethod
+    def of(cls, profile: Profile, columns: Columns) -> "_Run":
+        rows = len(next(iter(columns.values())))
+
+        def column(key: str, default: float | Array, least: float = 1.0) -> Array:
+            codes = columns.get(key, np.full(rows, -1.0))[:, None]
+            return np.asarray(np.maximum(np.where(codes >= 0, codes, default), least))
+
+        parameters, length, batch = profile.parameters or 1, profile.sequence_length or 2048, profile.global_batch
+        if batch and batch >= 1 << 16 and batch % length == 0:  # given in tokens
+            batch //= length
+        splits, stages, context = (column(f"{key}_parallel", 1) for key in ("tensor", "pipeline", "context"))
+        copies = column("data_parallel", (profile.devices or 1) / (splits * stages * context))
+        split_batch = batch and "accumulation" in columns
+        micro = column("micro_batch", (batch or 0) / copies / column("accumulation", 1) if split_batch else 1)
+        # Parameters = 12 x layers x width^2, and models are about 128 times as wide as they are deep.
+        width = (parameters * 128 / 12) ** (1 / 3)
+        return cls(
+            parameters=parameters,
+            width=width,
+            layers=width / 128,
+            length=length,
+            per_node=profile.devices_per_node or 8,
+            splits=splits,
+            stages=stages,
+            context=context,
+            copies=copies,
+            micro_batch=micro,
+            accumulation=column("accumulation", batch / copies / micro if batch else 1),
+            zero=column("zero_stage", 0, least=0),
+            recompute=np.minimum(column("recompute", 0, least=0), 1),
+        )
+
+    @property
+    def tokens(self) -> Array:
+        """In one rank's micro-batch."""
+        return self.micro_batch * self.length / self.context
+
+    @property
+    def own_layers(self) -> Array:
+        return np.maximum(self.layers / self.stages, 1)
+
+    @property
+    def own_parameters(self) -> Array:
+        return self.parameters / self.layers * self.own_layers / self.splits
+
+
+def _seconds(run: _Run, c: dict[str, Array]) -> Array:
+    def bandwidth(span: Array) -> Array:
+        return np.where(span > run.per_node, c["network_bytes_per_second"], c["node_bytes_per_second"])
+
+    hidden_bytes, again = 2 * run.tokens * run.width, 1 + c["recompute_share"] * run.recompute**2
+    compute = run.tokens * (72 * run.width**2 + 6 * run.length * run.width) / run.splits / c["flops"]
+    floor = c["layer_floor_seconds"] * (1 + c["split_floor"] * (run.splits > 1))
+    exchange = 8 * hidden_bytes * (1 - 1 / run.splits) / bandwidth(run.splits)
+    exchange += hidden_bytes * (run.context - 1) / run.splits / bandwidth(run.splits * run.context)
+    layer = (np.hypot(compute, floor) + exchange) * again
+    head = 6 * run.tokens * run.width * c["vocabulary"] / run.splits / c["flops"]
+    everyone = bandwidth(run.splits * run.context * run.copies * run.stages)
+    hop = (run.stages > 1) * (c["hop_seconds"] + 2 * hidden_bytes / run.splits / everyone)
+    # One pass of this rank's weights around the ring of copies. With several ranks a node, it uses more links.
+    links = np.clip(run.per_node / run.splits, 1, run.copies) ** 0.5
+    ring = 2 * run.own_parameters * (1 - 1 / run.copies) / np.minimum(everyone * links, c["node_bytes_per_second"])
+    ring = ring + c["ring_seconds"] * (run.copies - 1)
+    resharding = c["exposed_share"] * ring * ((run.zero >= 2) + 2 * (run.zero >= 3))
+    micro = run.own_layers * layer + head + hop + resharding
+    reduction = ring * (4 * c["exposed_share"] + c["gather_share"] * (run.zero >= 1))
+    optimizer = 30 * run.own_parameters / np.where(run.zero >= 1, run.copies, 1) / 2e12
+    return np.asarray((run.accumulation + c["bubble"] * (run.stages - 1)) * micro + reduction + optimizer)
+
+
+def _bytes(run: _Run, c: dict[str, Array]) -> Array:
+    def shards(stage: int) -> Array:
+        return np.where(run.zero >= stage, run.copies * run.context, 1)
+
+    # The first stage holds the embedding too.
+    parameters = run.own_parameters + (run.stages > 1) * c["vocabulary"] * run.width / run.splits
+    states = parameters * (2 / shards(3) + c["gradient_bytes"] / shards(2) + c["state_bytes"] / shards(1))
+    split = c["unsplit_share"] + (1 - c["unsplit_share"]) / run.splits
+    layer = c["activation_bytes"] * run.tokens * run.width * split
+    kept = run.own_layers * layer * (1 - 0.92 * run.recompute)
+    logits = c["logit_bytes"] * run.tokens * c["vocabulary"] / run.splits
+    # The first stage keeps a micro-batch for each stage that follows, and the last has the logits.
+    activations = np.maximum(np.minimum(run.stages, run.accumulation) * kept, kept + logits) + layer * run.recompute
+    return np.asarray(states + activations + c["fixed_bytes"])

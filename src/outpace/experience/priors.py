@@ -1,0 +1,72 @@
+"""What the catalogue expects of a job's settings before any of them is tried."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from outpace.experience import layout
+from outpace.experience.catalogue import Mechanism, mechanisms
+from outpace.experience.study import Profile
+from outpace.search.models import Guess, no_prior
+from outpace.search.regression import Advice
+from outpace.search.results import log_gib
+from outpace.search.space import Array, Columns
+
+_USUAL_SHARE = 0.06
+_DOUBT = 0.5
+"""The relative deviation of a catalogue entry's effect."""
+_TOO_SPLIT = 2.5
+
+
+@dataclass(frozen=True)
+class CataloguePrior:
+    """Its doubts have the same columns for every job, so that what one job corrects carries over to the next."""
+
+    profile: Profile
+    vocabulary: Columns
+    """The values of each setting. With a baseline, its value comes first."""
+
+    def __call__(self, columns: Columns) -> Guess:
+        profile, blank = self.profile, no_prior(columns)
+        modelled = layout.applies(profile, columns)
+        amounts = np.zeros((len(blank["time"].mean), len(mechanisms())))
+        for place, (key, mechanism) in enumerate(mechanisms().items()):
+            # With a micro-batch, accumulation only follows it.
+            covered = (modelled and key in layout.COVERED) or (key == "accumulation" and "micro_batch" in columns)
+            if key in columns and not covered:
+                usual = _amount(mechanism, self.vocabulary[key])
+                amounts[:, place] = _amount(mechanism, columns[key]) - (
+                    usual[0] if profile.peak_bytes else usual.mean()
+                )
+        time = amounts * [self._log_time(mechanism) for mechanism in mechanisms().values()]
+        memory = amounts * [math.log(mechanism.memory) for mechanism in mechanisms().values()]
+        if modelled:
+            step = layout.step(profile, columns)
+            offset = 1.0 if profile.peak_bytes else 0.15
+        else:
+            flat = np.zeros((len(amounts), layout.DRAWS))
+            usual_bytes = profile.peak_bytes or 0.6 * (profile.capacity_bytes or 2**32)
+            step, offset = layout.Step(flat, flat + log_gib(usual_bytes), flat[:, 0]), 0.7
+        works = blank["works"]
+        return {
+            "time": _advice(step.log_seconds, time, blank["time"].offset),
+            "memory": _advice(step.log_gib, memory, offset),
+            "works": Advice(works.mean - _TOO_SPLIT * step.too_split, step.too_split[:, None], works.offset),
+        }
+
+    def _log_time(self, mechanism: Mechanism) -> float:
+        factor = (self.profile.on_cpu and mechanism.time_on_cpu) or mechanism.time
+        share = self.profile.phase_shares.get(mechanism.phase, _USUAL_SHARE) if mechanism.phase else 1.0
+        return math.log(1 - share + share * factor)
+
+
+def _amount(mechanism: Mechanism, codes: Array) -> Array:
+    """Doublings of a count. A switch's value that the catalogue does not know lies between off and on."""
+    return np.log2(np.maximum(codes, 0.5)) if mechanism.kind == "count" else np.where(codes >= 0, codes, 0.5)
+
+
+def _advice(draws: Array, effects: Array, offset: float) -> Advice:
+    mean = draws.mean(axis=1)
+    doubts = np.hstack([(draws - mean[:, None]) / math.sqrt(layout.DRAWS), _DOUBT * effects])
+    return Advice(mean + effects.sum(axis=1), doubts, offset)

@@ -1,0 +1,164 @@
+"""Reads a failed job's output, and names the root cause."""
+
+import bisect
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Literal
+
+from pydantic import BaseModel
+from ruamel.yaml import YAML
+
+from outpace.redaction import redact
+
+Cause = Literal["device_oom", "host_oom", "killed", "communication", "compile", "bad_setting", "unknown"]
+
+_UNEXPLAINED, _RECOVERED = 6, 10
+_MESSAGE_CHARACTERS, _MESSAGE_LINES = 900, 4
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_TIME = re.compile(r"\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]? ")
+# As torchrun, srun --label, mpirun, pdsh, Ray and docker compose write them.
+_RANK = re.compile(
+    r"(?:\[(?:rank|default) ?\d+\]: ?|\s*\d{1,5}: |\[\d+,\d+\]<std\w+>: ?|[a-z][a-z.-]*\d[\w.-]*(?:: | +\| )"
+    r"|\(\w* ?pid=\d+[^)]*\) )+"
+)
+_EXCEPTION = re.compile(r"\s*(?:[\w.]*(?:Error|Exception)(?::|$)|Segmentation fault|Fatal Python error)")
+_ONLY_PASSES_ON = re.compile(
+    r"\s*[\w.]*(ChildFailed|CalledProcess|Signal|Process(Raised|Exited)|BrokenPipe|EOF|Connection\w*)(Error|Exception)"
+)
+_NEW_MESSAGE = re.compile(r"\s*(\[|Traceback|File |[EWI]\d{4} |ERROR|WARNING|INFO|srun:|slurmstepd|==|Killed|Watchdog)")
+_SURVIVED = re.compile(
+    r"Warning:|WARNING|\bINFO\b|^\[?[WI]\d{4} |\[W\d* "
+    r"|(?i:\b(retrying|skipping|ignoring|falling back|recovered|reducing (the )?batch)\b)"
+)
+_SIZE = r"(?P<number>\d+(?:\.\d+)?)(?P<unit>[kmgtpe]i?b|bytes|b)"
+
+
+class Reading(BaseModel):
+    log: str = ""
+    """The lines that decided it."""
+    cause: Cause = "unknown"
+    requested_bytes: int | None = None
+    capacity_bytes: int | None = None
+    allocated_bytes: int | None = None
+    machine_fault: bool = False
+    """The settings are not to blame, and the same run may work next time."""
+
+
+class _Sign(BaseModel, extra="forbid"):
+    order: int
+    cause: Cause
+    machine_fault: bool = False
+    patterns: list[str] = []
+
+
+class _Knowledge(BaseModel, extra="forbid"):
+    signs: list[_Sign]
+    figures: dict[str, list[str]]
+
+
+@functools.cache
+def _known() -> _Knowledge:
+    text = resources.files("outpace.run").joinpath("failure_signs.yaml").read_text(encoding="utf-8")
+    return _Knowledge.model_validate(YAML(typ="safe", pure=True).load(text))
+
+
+@dataclass
+class _Stream:
+    """One rank's lines, with their numbers in the log."""
+
+    numbers: list[int] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+
+    def message(self, first: int) -> range:
+        """That line, and those that may be the rest of it."""
+        end = first + 1
+        while end < min(len(self.lines), first + _MESSAGE_LINES):
+            if _NEW_MESSAGE.match(self.lines[end]) or _EXCEPTION.match(self.lines[end]):
+                break
+            end += 1
+        return range(first, end)
+
+
+@dataclass(frozen=True)
+class _Hit:
+    order: int
+    number: int
+    sign: _Sign
+    text: str
+    following: str = ""
+
+
+def read(log: str) -> Reading:
+    hits = sorted((hit for stream in _streams(log) for hit in _hits(stream)), key=lambda h: (h.order, h.number))
+    if not hits:
+        return Reading()
+    root = hits[0]
+    figures: dict[str, int | None] = {}
+    if root.sign.cause in ("device_oom", "host_oom"):
+        alike = (_figures(hit.following) for hit in hits[:50] if (hit.order, hit.sign) == (root.order, root.sign))
+        figures = next((found for found in alike if any(found.values())), {})
+    excerpt = redact(root.text)[:_MESSAGE_CHARACTERS]
+    return Reading(log=excerpt, cause=root.sign.cause, machine_fault=root.sign.machine_fault, **figures)
+
+
+def _streams(log: str) -> list[_Stream]:
+    """A line with no rank in front goes on from the line before it. A traceback's source lines are left out."""
+    streams: dict[str, _Stream] = {}
+    rank, after_frame = "", set[str]()
+    for number, line in enumerate(_COLOUR.sub("", log).splitlines()):
+        if stamp := _TIME.match(line):
+            line = line[stamp.end() :]
+        if prefix := _RANK.match(line):
+            rank, line = prefix[0].strip(), line[prefix.end() :]
+        is_frame = line.lstrip().startswith('File "') and line.rstrip().rpartition(", in ")[2].count(" ") == 0
+        is_source = rank in after_frame and line.startswith("   ")
+        (after_frame.add if is_frame or is_source else after_frame.discard)(rank)
+        if line.strip() and not is_source and not is_frame:
+            stream = streams.setdefault(rank, _Stream())
+            stream.numbers.append(number)
+            stream.lines.append(line)
+    return list(streams.values())
+
+
+def _hits(stream: _Stream) -> Iterator[_Hit]:
+    pieces = ["".join(line.lower().split()) for line in stream.lines]
+    starts, text = [0], "".join(pieces)
+    for piece in pieces:
+        starts.append(starts[-1] + len(piece))
+
+    def hit(line: int, order: int, sign: _Sign, following: str = "") -> _Hit:
+        excerpt = "\n".join(stream.lines[index].strip() for index in stream.message(line))
+        return _Hit(order, stream.numbers[line], sign, excerpt, following)
+
+    explained = set()
+    for sign in _known().signs:
+        places = sorted(found.start() for p in sign.patterns for found in re.finditer(p.replace(" ", ""), text))
+        for index, place in enumerate(places):
+            line = bisect.bisect(starts, place) - 1
+            explained.add(line)
+            end = next((later for later in places[index : index + 9] if later > place + 60), len(text))
+            order = _RECOVERED if _SURVIVED.search(stream.lines[line]) else sign.order
+            yield hit(line, order, sign, text[place : min(end, place + _MESSAGE_CHARACTERS)])
+    for line, content in enumerate(stream.lines):
+        if content.strip() == "Killed":  # a shell's whole report of SIGKILL
+            yield hit(line, _UNEXPLAINED, _Sign(order=_UNEXPLAINED, cause="killed"))
+        elif (
+            _EXCEPTION.match(content)
+            and not _ONLY_PASSES_ON.match(content)
+            and explained.isdisjoint(stream.message(line))
+        ):
+            yield hit(line, _UNEXPLAINED, _Sign(order=_UNEXPLAINED, cause="unknown"))
+
+
+def _figures(message: str) -> dict[str, int | None]:
+    def first(patterns: list[str]) -> int | None:
+        for pattern in patterns:
+            if found := re.search(pattern.replace(" ", "").replace("SIZE", _SIZE), message):
+                # Older versions of torch write GB for GiB.
+                return round(float(found["number"][:30]) * (1 << 10 * "bkmgtpe".index(found["unit"][0])))
+        return None
+
+    return {f"{name}_bytes": first(patterns) for name, patterns in _known().figures.items()}

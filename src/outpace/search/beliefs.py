@@ -1,0 +1,117 @@
+"""All that is believed about a space, before and after its trials."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from outpace.search import conflicts
+from outpace.search.conflicts import Conflicts
+from outpace.search.gaussian import Readings
+from outpace.search.kernel import Kernel
+from outpace.search.models import Conditions, Design, Models, Prior, design, no_prior
+from outpace.search.regression import Advice, Inputs, Regression
+from outpace.search.results import Fate, Result
+from outpace.search.space import Array, Rows, Space
+from outpace.search.transfer import Source, Transfer
+
+_HURDLE = 0.005
+"""What a change is assumed to cost, so that one which does nothing is left out."""
+_HOPE = 0.03
+"""What the first value of a setting is assumed to give, when only the user knows the setting."""
+_SLOW_START_SECONDS = 45.0
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What is known before the first trial."""
+
+    space: Space
+    prior: Prior = no_prior
+    conditions: Conditions = field(default_factory=Conditions)
+    experience: Sequence[Source] = ()
+    """Most similar first."""
+    trial_seconds: float | None = None
+    """About what a trial of the baseline costs. None where all trials cost the same."""
+    without: frozenset[str] = frozenset()
+    """Parts of the search that a benchmark leaves out."""
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return Kernel(self.space.vocabulary, "interactions" not in self.without)
+
+    @cached_property
+    def _transfer(self) -> Transfer | None:
+        return Transfer(self.space.vocabulary, self.experience) if self.experience else None
+
+    @cached_property
+    def _whole_design(self) -> Design:
+        assert self.space.all_rows is not None
+        return self._design(self.space.all_rows)
+
+    def design(self, rows: Rows) -> Design:
+        return self._whole_design if rows is self.space.all_rows else self._design(rows)
+
+    def _design(self, rows: Rows) -> Design:
+        columns = self.space.columns(rows)
+        guess = self.prior(columns)
+        others = [self._transfer.guess(columns, guess)] if self._transfer else []
+        if self.space.has_baseline:
+            declared = np.array([not dimension.known for dimension in self.space.dimensions])
+            hopes = (rows > 0) * (_HURDLE - declared * _HOPE / np.maximum(rows, 1))
+            guess = guess | {"time": replace(guess["time"], mean=guess["time"].mean + hopes.sum(axis=1))}
+        return design(self.kernel.encode(columns), guess, *others)
+
+    def cost_inputs(self, rows: Rows) -> Inputs:
+        slow = np.asarray(rows[:, [d.slow_start for d in self.space.dimensions]].any(axis=1), dtype=float)
+        seconds = (self.trial_seconds or 1.0) + _SLOW_START_SECONDS * slow
+        advice = Advice(np.log(seconds), 0.7 * slow[:, None], offset=0.3)
+        return Inputs(self.kernel.encode(self.space.columns(rows)), (advice,))
+
+
+class Beliefs:
+    def __init__(self, problem: Problem, rows: Rows, results: list[Result]) -> None:
+        self.problem, self.rows, self.results = problem, rows, results
+        if "attribution" in problem.without or not problem.space.has_baseline:
+            results = [Result(fate="unknown") if r.fate in ("broken", "wrong") else r for r in results]
+        self._tried = problem.design(rows)
+        self.models = Models(problem.kernel, self._tried, results, problem.conditions, problem.without)
+        self.conflicts: dict[Fate, Conflicts] = {
+            "broken": conflicts.attribute(
+                rows[[r.fate == "broken" for r in results]],
+                rows[[r.fate in ("ran", "wrong") or r.speed is not None for r in results]],
+            ),
+            "wrong": conflicts.attribute(
+                rows[[r.fate == "wrong" for r in results]], rows[[r.fate == "ran" and r.verified for r in results]]
+            ),
+        }
+
+    @cached_property
+    def ranking(self) -> list[int]:
+        """The trials that ran, best first. The model judges them, since one reading may be lucky."""
+        ran = [index for index, result in enumerate(self.results) if result.fate == "ran" and result.speed]
+        time = self.models.time.predict(self._tried["time"])[0]
+        if self.problem.space.has_baseline:
+            time = time + _HURDLE * (self.rows > 0).sum(axis=1)
+        doubtful = self.conflicts["wrong"].chance_to_pass(self.rows) < 0.5
+        return sorted(ran, key=lambda index: (doubtful[index], time[index]))
+
+    def gain(self, points: Design) -> tuple[Array, Array]:
+        """The mean and deviation of the log of each point's speedup over the best trial, or else over the median."""
+        if not self.ranking:
+            time, deviation = self.models.time.predict(points["time"])
+            return np.median(time) - time, np.zeros_like(deviation)
+        time, deviation = self.models.time.compare(points["time"], self._tried["time"][np.array(self.ranking[:1])])
+        return -time, deviation
+
+    def seconds(self, rows: Rows) -> Array:
+        if self.problem.trial_seconds is None:
+            return np.zeros(len(rows))
+        return np.exp(self._cost.predict(self.problem.cost_inputs(rows))[0])
+
+    @cached_property
+    def _cost(self) -> Regression:
+        timed = {index: r.seconds for index, r in enumerate(self.results) if r.fate == "ran" and r.seconds}
+        readings = Readings.of(list(timed), np.log(list(timed.values())), 0, 0.25)
+        return Regression(self.problem.kernel, self.problem.cost_inputs(self.rows), readings, 0.12, calibrated=False)

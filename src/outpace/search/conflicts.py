@@ -1,0 +1,79 @@
+"""Finds which settings, alone or together, make trials fail.
+
+A combination is cleared once a trial that holds it has passed. A failure's suspects are its smallest combinations
+that are not cleared. A suspect is banned once it is the last one left, and its failures have nothing else in common.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from outpace.search.space import Array, Rows
+
+Combination = frozenset[tuple[int, int]]
+"""Pairs of a dimension and the index of its value."""
+_ODDS = {1: 0.1, 2: 0.01}
+_ODDS_OF_MORE = 0.002
+_MOST_FOR_TRIPLES = 12
+
+
+@dataclass(frozen=True)
+class Conflicts:
+    banned: list[Combination]
+    suspects: dict[Combination, float]
+    """With the chance that each is a cause."""
+    unconfirmed: list[Combination]
+    """Last suspects, which one trial of their own would settle."""
+
+    def chance_to_pass(self, rows: Rows) -> Array:
+        chance = np.ones(len(rows))
+        for combination, guilt in [*self.suspects.items(), *((ban, 1.0) for ban in self.banned)]:
+            places, values = zip(*combination, strict=True)
+            chance[(rows[:, places] == values).all(axis=1)] *= 1 - guilt
+        return chance
+
+
+def changes(row: Rows) -> Combination:
+    return frozenset((place, int(index)) for place, index in enumerate(row) if index)
+
+
+def attribute(failed: Rows, passed: Rows) -> Conflicts:
+    cleared = [changes(row) for row in passed]
+    small = {frozenset(c) for found in cleared for size in (1, 2) for c in itertools.combinations(found, size)}
+    failures = {failure: _suspects(failure, small, cleared) for failure in map(changes, failed)}
+    last = dict.fromkeys(suspects[0] for suspects in failures.values() if len(suspects) == 1)
+    banned = [c for c in last if frozenset.intersection(*(failure for failure in failures if c <= failure)) == c]
+    unexplained = [found for failure, found in failures.items() if found and not any(b <= failure for b in banned)]
+    unconfirmed = [c for c in last if not any(ban <= c for ban in banned)]
+    return Conflicts(banned, _guilt(unexplained), unconfirmed)
+
+
+def _suspects(failure: Combination, small: set[Combination], cleared: list[Combination]) -> list[Combination]:
+    found: list[Combination] = []
+    for size in (1, 2):
+        groups = map(frozenset, itertools.combinations(sorted(failure), size))
+        found += [group for group in groups if group not in small and not any(c < group for c in found if len(c) == 1)]
+    if found:
+        return found
+    if len(failure) <= _MOST_FOR_TRIPLES:
+        triples = map(frozenset, itertools.combinations(sorted(failure), 3))
+        found = [triple for triple in triples if not any(triple <= other for other in cleared)]
+    # A failure inside a trial that passed needs one of that trial's other settings, so no part of it is to blame.
+    return found or ([] if not failure or any(failure <= other for other in cleared) else [failure])
+
+
+def _guilt(failures: list[list[Combination]]) -> dict[Combination, float]:
+    """Each failure has at least one cause among its suspects. Belief propagation shares out the blame."""
+    index = {suspect: place for place, suspect in enumerate(dict.fromkeys(itertools.chain(*failures)))}
+    holds = np.zeros((len(failures), len(index)), dtype=bool)
+    for row, suspects in enumerate(failures):
+        holds[row, [index[suspect] for suspect in suspects]] = True
+    prior = np.log([_ODDS.get(len(suspect), _ODDS_OF_MORE) for suspect in index])
+    support = np.zeros(holds.shape)
+    for _ in range(8):
+        innocent = holds * -np.logaddexp(0, prior + support.sum(axis=0) - support)
+        by_others = -np.expm1(innocent.sum(axis=1, keepdims=True) - innocent)
+        support = (support - holds * np.log(np.maximum(by_others, 1e-4))) / 2
+    guilt = 1 - np.exp(-np.logaddexp(0, prior + support.sum(axis=0)))
+    return {suspect: min(float(guilt[place]), 0.999) for suspect, place in index.items() if guilt[place] > 0.02}

@@ -1,0 +1,62 @@
+"""What a trial showed, and what each model may conclude from it."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+from outpace.search.gaussian import Readings
+
+Fate = Literal["ran", "out_of_memory", "broken", "wrong", "machine_fault", "unknown"]
+"""`broken` is a crash that the settings caused; `unknown`, a failure whose cause nobody saw."""
+
+_MEMORY_NOISE = 0.04
+WORKS_NOISE = 0.5
+_SLOW_NOISE = 0.12
+
+
+class Result(BaseModel, frozen=True, allow_inf_nan=False):
+    fate: Fate = "ran"
+    speed: float | None = Field(default=None, gt=0)
+    """Higher is better, in any unit that one search keeps to."""
+    peak_bytes: int | None = Field(default=None, gt=0)
+    needed_bytes: int | None = Field(default=None, gt=0)
+    """After running out of memory: the peak would have been at least this."""
+    seconds: float | None = Field(default=None, gt=0)
+    verified: bool = True
+    """False when nobody looked whether it computes the same thing."""
+
+
+def log_gib(count_bytes: float) -> float:
+    return math.log(count_bytes / 2**30)
+
+
+def time_readings(results: Sequence[Result], noise: float) -> Readings:
+    """Of the log of the time. A slow point tells mostly that it is slow, so it is not fitted closely."""
+    rows = [row for row, result in enumerate(results) if result.speed and result.fate in ("ran", "out_of_memory")]
+    values = -np.log([results[row].speed or 1.0 for row in rows])
+    return Readings.of(rows, values, 0, np.hypot(noise, _SLOW_NOISE * (values - values.min(initial=np.inf))))
+
+
+def memory_readings(results: Sequence[Result], capacity_bytes: int | None, blamed: NDArray[np.bool_]) -> Readings:
+    """Of the log of the peak in GiB. `blamed` marks failures of unknown cause that are put down to memory."""
+    found = []
+    for row, result in enumerate(results):
+        least = max(result.needed_bytes or 0, capacity_bytes or 0)
+        if result.peak_bytes and result.fate in ("ran", "out_of_memory"):
+            found.append((row, log_gib(result.peak_bytes), 0))
+        elif least and (result.fate == "out_of_memory" or blamed[row]):
+            found.append((row, log_gib(least), 1))
+        elif capacity_bytes and result.fate == "ran":
+            found.append((row, log_gib(capacity_bytes), -1))
+    rows, values, sides = ([entry[part] for entry in found] for part in range(3))
+    return Readings.of(rows, values, sides, _MEMORY_NOISE)
+
+
+def works_readings(results: Sequence[Result], unexplained: NDArray[np.bool_]) -> Readings:
+    """Of a score that is above zero where a trial runs."""
+    rows = [row for row, result in enumerate(results) if result.fate == "ran" or unexplained[row]]
+    return Readings.of(rows, 0.0, [-1 if unexplained[row] else 1 for row in rows], WORKS_NOISE)

@@ -1,0 +1,94 @@
+"""Turns the trials of other jobs into advice for this one: where the prior was wrong there, it may be here."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from outpace.search.gaussian import Posterior, Readings
+from outpace.search.kernel import Kernel
+from outpace.search.models import SCALE, Conditions, Design, Guess, Models, Quantity, design
+from outpace.search.regression import SCALES, Advice, Inputs
+from outpace.search.results import Result
+from outpace.search.space import UNSET, Array, Columns
+
+_DISAGREEMENT = 0.6
+
+
+@dataclass(frozen=True)
+class Source:
+    """One earlier search."""
+
+    name: str
+    similarity: float
+    """The correlation expected between its effects and this job's. Below 1."""
+    columns: Columns
+    guess: Guess
+    results: Sequence[Result]
+    conditions: Conditions
+
+
+class Transfer:
+    def __init__(self, vocabulary: Columns, sources: Sequence[Source]) -> None:
+        everyone = [vocabulary, *(source.columns for source in sources)]
+        keys = dict.fromkeys(key for columns in everyone for key in columns)
+        self._kernel = Kernel({key: np.concatenate([c.get(key, [UNSET]) for c in everyone]) for key in keys})
+        designs: list[Design] = [design(self._kernel.encode(s.columns), s.guess) for s in sources]
+        models = [Models(self._kernel, d, s.results, s.conditions) for d, s in zip(designs, sources, strict=True)]
+        similarities = np.array([source.similarity for source in sources])
+        self._pools = {
+            quantity: _Pool(
+                self._kernel,
+                quantity,
+                [d[quantity] for d in designs],
+                [m.readings[quantity] for m in models],
+                similarities,
+            )
+            for quantity in SCALE
+        }
+
+    def guess(self, columns: Columns, prior: Guess) -> Guess:
+        encoded = self._kernel.encode(columns)
+        return {quantity: pool.advice(encoded, prior[quantity]) for quantity, pool in self._pools.items()}
+
+
+class _Pool:
+    """One quantity over all sources. Each source's effects are this job's, times its similarity, plus its own."""
+
+    def __init__(
+        self, kernel: Kernel, quantity: Quantity, inputs: list[Inputs], readings: list[Readings], similarities: Array
+    ) -> None:
+        read = [points[found.rows] for points, found in zip(inputs, readings, strict=True)]
+        owner = np.concatenate([np.full(len(found.rows), index) for index, found in enumerate(readings)])
+        self._kernel = kernel
+        self._encoded = np.vstack([points.encoded for points in read])
+        self._doubts = np.vstack([points.advice[0].doubts for points in read])
+        mean = np.concatenate([points.advice[0].mean for points in read])
+        parts = (np.concatenate([getattr(found, part) for found in readings]) for part in ("values", "sides", "noise"))
+        pooled = Readings.of(owner, *parts)
+        same, shared = owner[:, None] == owner, similarities[owner]
+        correlation = np.where(same, 1.0, np.outer(shared, shared))
+        offsets = same * np.array([points.advice[0].offset ** 2 for points in read])[owner]
+        likeness, doubted = kernel(self._encoded, self._encoded), self._doubts @ self._doubts.T
+
+        def covariance(factor: float) -> Array:
+            return np.asarray(correlation * ((SCALE[quantity] * factor) ** 2 * likeness + doubted) + offsets)
+
+        fits = {f: Posterior(mean, covariance(f), pooled) for f in (SCALES if quantity == "time" else (1.0,))}
+        factor = max(fits, key=lambda f: fits[f].log_evidence - math.log(f) ** 2 / 2)
+        self._scale = SCALE[quantity] * factor
+        # The first column speaks for all sources together, and each further one for a source alone.
+        self._weights = np.zeros((len(owner), 1 + len(read)))
+        self._weights[:, 0] = shared * fits[factor].weights
+        whole = covariance(factor)
+        for index, found in enumerate(readings):
+            own = owner == index
+            alone = Posterior(mean[own], whole[np.ix_(own, own)], found)
+            self._weights[own, 1 + index] = similarities[index] * alone.weights
+
+    def advice(self, encoded: Array, prior: Advice) -> Advice:
+        cross = self._scale**2 * self._kernel(encoded, self._encoded) + prior.doubts @ self._doubts.T
+        said = cross @ self._weights
+        # A coefficient for each source lets the trials here tell which of them to follow.
+        return Advice(said[:, 0], _DISAGREEMENT * said[:, 1:] / math.sqrt(said.shape[1] - 1))
