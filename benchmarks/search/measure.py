@@ -2,6 +2,7 @@
 
 import multiprocessing
 import re
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -28,7 +29,8 @@ def outpace(task, seed, experience=(), without=(), prior=None, trials=TRIALS):
     """`prior` makes another prior from the catalogue's."""
     problem = retrieval.problem(task.profile, task.space, [Entry.of(study) for study in experience])
     problem = replace(problem, without=frozenset(without), prior=prior(problem.prior) if prior else problem.prior)
-    return replay(task, problem, trials, seed)
+    # Tasks with the same rows would otherwise share their random choices.
+    return replay(task, problem, trials, seed + zlib.crc32(task.name.encode()))
 
 
 def blank(_):

@@ -43,6 +43,11 @@ def searchers(tasks, seeds, parts):
         yield "reversed prior, without calibration", partial(outpace, prior=measure.backwards, without=["calibration"])
         for part in PARTS:
             yield f"without {part.replace('_', ' ')}", partial(outpace, without=[part])
+        for part in ("feasibility", "random_start"):
+            yield (
+                f"without the prior and {part.replace('_', ' ')}",
+                partial(outpace, prior=measure.blank, without=[part]),
+            )
 
 
 if __name__ == "__main__":

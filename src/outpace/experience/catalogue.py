@@ -95,6 +95,7 @@ def dimension(name: str, values: Sequence[Value | None], spellings: Sequence[str
     return Dimension(name, tuple(values), key, shared)
 
 
+@functools.lru_cache(maxsize=4096)
 def shareable(text: str, harmless: str) -> str:
     """Text that may be a path or a secret becomes a digest, which still matches itself."""
     if re.fullmatch(r"#[0-9a-f]{8}_*", text) or (re.fullmatch(harmless, text) and redact(text) == text):

@@ -40,7 +40,7 @@ def caches(environment: dict[str, str], protected: list[Path]) -> list[Path]:
         *(environment[name] for name in _CACHE_VARIABLES if environment.get(name)),
     ]
     optional = [base / "torch_extensions", home / ".triton", home / ".nv"]
-    folders += filter(Path.is_dir, optional)
+    folders += [folder for folder in optional if folder.is_dir()]
     usable = []
     for folder in [Path(folder).expanduser().resolve() for folder in folders]:
         # One inside the project is covered by its workspace, and creating it would touch the user's tree.

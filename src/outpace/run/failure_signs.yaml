@@ -19,7 +19,7 @@ signs:
     patterns:
       - defaultcpuallocator:(can't allocate|not enough) memory
       - cannot allocate memory(?!in static tls)
-      - detected \d+ oom[-_]kill event|oom-?killed|out of memory:kill(ed)? process|invoked oom-killer
+      - detected \d+ oom[-_]kill event|(been|was|reason:|status:) oom-?killed|out of memory:kill(ed)? process|invoked oom-killer
       - state[=:]out_of_memory|task\d+(-\d+)?:out of memory|exceeded (job|step) memory limit
       - std::bad_alloc|_?arraymemoryerror|(?<!outof)memoryerror
       - unable to allocate [\d.]+ [kmgt]ib for an array

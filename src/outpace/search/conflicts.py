@@ -16,6 +16,7 @@ Combination = frozenset[tuple[int, int]]
 _ODDS = {1: 0.1, 2: 0.01}
 _ODDS_OF_MORE = 0.002
 _MOST_FOR_TRIPLES = 12
+_LIKELY = 0.3
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,11 @@ class Conflicts:
     banned: list[Combination]
     suspects: dict[Combination, float]
     """With the chance that each is a cause."""
-    unconfirmed: list[Combination]
-    """Last suspects, which one trial of their own would settle."""
+
+    @property
+    def unconfirmed(self) -> list[Combination]:
+        """The likely suspects, which a trial of their own would settle."""
+        return sorted((c for c, guilt in self.suspects.items() if guilt > _LIKELY), key=lambda c: -self.suspects[c])
 
     def chance_to_pass(self, rows: Rows) -> Array:
         chance = np.ones(len(rows))
@@ -45,8 +49,7 @@ def attribute(failed: Rows, passed: Rows) -> Conflicts:
     last = dict.fromkeys(suspects[0] for suspects in failures.values() if len(suspects) == 1)
     banned = [c for c in last if frozenset.intersection(*(failure for failure in failures if c <= failure)) == c]
     unexplained = [found for failure, found in failures.items() if found and not any(b <= failure for b in banned)]
-    unconfirmed = [c for c in last if not any(ban <= c for ban in banned)]
-    return Conflicts(banned, _guilt(unexplained), unconfirmed)
+    return Conflicts(banned, _guilt(unexplained))
 
 
 def _suspects(failure: Combination, small: set[Combination], cleared: list[Combination]) -> list[Combination]:

@@ -9,11 +9,11 @@ from scipy.linalg import block_diag
 
 from outpace.search.space import UNSET, Array, Columns
 
-_REACH = 0.6
+_REACH = 1.0
 """The share of a setting's range over which its effect stays alike."""
 _OWN = 0.15
 """The share of a value's effect that its neighbours know nothing of."""
-_PAIRS, _GROUPS = 1.0, 1.0
+_PAIRS, _GROUPS = 0.4, 0.4
 
 
 class Kernel:

@@ -90,6 +90,14 @@ class Space:
     def columns(self, rows: Rows) -> Columns:
         return {key: codes[rows[:, index]] for index, (key, codes) in enumerate(self.vocabulary.items())}
 
+    def nearest(self, codes: dict[str, float]) -> Rows | None:
+        """A point of another job, with the baseline's value where this one lacks its own. None if it is not listed."""
+        row = np.array([np.argmax(own == codes.get(key)) for key, own in self.vocabulary.items()], dtype=np.intp)
+        if self.has_baseline or self.all_rows is None:
+            return np.asarray(self.valid(row[None])[0])
+        whole = all(codes.get(key) in own for key, own in self.vocabulary.items())
+        return row if whole and (self.all_rows == row).all(axis=1).any() else None
+
     def valid(self, rows: Rows) -> Rows:
         """The distinct points that remain when each setting whose condition is unmet is put back."""
         rows, places = rows.copy(), {d.name: index for index, d in enumerate(self.dimensions)}

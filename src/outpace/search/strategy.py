@@ -11,12 +11,15 @@ from outpace.search.beliefs import Beliefs, Problem
 from outpace.search.results import Result
 from outpace.search.space import Array, Point, Rows, distinct
 
+WORTH_A_TRIAL = 0.006
+"""The least expected gain for which a real job gets another trial."""
 _CLIMBS = 4
 _STALE = 2
-_WIDER = 1.6
+_WIDER = 2.0
 _CAUTION = 2
 """The power of the chance to run: a failed trial teaches less than one that runs."""
 _FEWEST_FOR_A_RANDOM_START = 8
+_CLOSE_ENOUGH = 0.9
 
 
 @dataclass(frozen=True)
@@ -89,16 +92,15 @@ class Search:
         unused = {"experience_start"} if not self._problem.experience else set()
         unused |= {"random_start"} if self._trials < _FEWEST_FOR_A_RANDOM_START else set()
         moves = [move for name, move in starts.items() if name not in unused | self._problem.without][done : done + 1]
-        if self._trials - done > 1:
-            moves.insert(0, (turn.last_suspect, "a test of a suspected conflict"))
+        confirm = (turn.likely_suspect, "a test of a suspected conflict")
+        escape = [(turn.escape, "several changes at once, after no gain")] * ("escape" not in self._problem.without)
         if not self.beliefs.ranking:
             moves.append((turn.best_guess, "the best guess that may run"))
         elif turn.most_to_gain() < self._least_gain:
-            moves.append((turn.untouched, "a setting not tried yet"))
+            worth_it = turn.most_to_gain(_WIDER) >= self._least_gain
+            moves += [(turn.untouched, "a setting not tried yet"), confirm, *escape * worth_it]
         else:
-            if self._is_stale() and "escape" not in self._problem.without:
-                moves.append((turn.escape, "several changes at once, after trials with no gain"))
-            moves.append((turn.most_promising, "the most gain expected for its time"))
+            moves += [*escape * self._is_stale(), (turn.most_promising, "the most gain expected for its time")]
         for move, reason in moves:
             if (row := move()) is not None:
                 return Proposal(self._space.point(row), reason)
@@ -125,16 +127,13 @@ class _Turn:
         self._first = self._outlook(rows)
 
     def best_of_experience(self) -> Rows | None:
-        source = self._problem.experience[0]
-        speeds = [(r.speed or 0.0) * (r.fate == "ran" and r.verified) for r in source.results]
-        best = {key: codes[np.argmax(speeds)] for key, codes in source.columns.items()}
-
-        def score(found: _Outlook) -> Array:
-            columns = self._space.columns(found.rows)
-            matches = np.sum([codes == best.get(key) for key, codes in columns.items()], axis=0)
-            return np.asarray(np.exp(matches + found.gain) * (found.chance > 0.5))
-
-        return self._best(score) if any(speeds) else None
+        """Of the similar searches' winners, the one that promises most here, unless the best guess is far ahead."""
+        winners = [self._space.nearest(best) for source in self._problem.experience if (best := source.winner)]
+        if not (rows := [row for row in winners if row is not None]):
+            return None
+        found = self._outlook(distinct(np.array(rows)))
+        scores, others = (np.exp(points.gain) * points.chance for points in (found, self._first))
+        return found.rows[scores.argmax()] if scores.max() > _CLOSE_ENOUGH * others.max() else None
 
     def best_guess(self) -> Rows | None:
         return self._best(lambda found: np.exp(found.gain) * found.chance)
@@ -148,8 +147,8 @@ class _Turn:
     def most_promising(self) -> Rows | None:
         return self._best(lambda found: self._per_second(found, found.improvement()))
 
-    def most_to_gain(self) -> float:
-        return float((self._first.improvement() * self._first.chance).max())
+    def most_to_gain(self, wider: float = 1.0) -> float:
+        return float((self._first.improvement(wider) * self._first.chance).max())
 
     def escape(self) -> Rows | None:
         first, leader = self._first, self._leaders[0]
@@ -171,7 +170,7 @@ class _Turn:
             lambda found: np.exp(found.gain) * found.chance * (found.chance > 0.3) * found.rows[:, fresh].any(axis=1)
         )
 
-    def last_suspect(self) -> Rows | None:
+    def likely_suspect(self) -> Rows | None:
         for combination in self._beliefs.conflicts["broken"].unconfirmed:
             rows = self._space.row_of(combination)[None]
             if (self._space.valid(rows) == rows).all() and self._open(rows, self._beliefs.seconds(rows))[0]:
@@ -189,7 +188,8 @@ class _Turn:
         points, seconds = self._problem.design(rows), self._beliefs.seconds(rows)
         # Only a ban rules a point out: the models' doubts never quite do.
         passes = np.prod([found.chance_to_pass(rows) for found in self._beliefs.conflicts.values()], axis=0)
-        chance = np.maximum(self._beliefs.models.chance_to_run(points), 1e-6) * passes * self._open(rows, seconds)
+        # Trying a suspect settles the blame, so suspicion counts for less than the other risks.
+        chance = np.maximum(self._beliefs.models.chance_to_run(points), 1e-6) * passes**0.5 * self._open(rows, seconds)
         return _Outlook(rows, *self._beliefs.gain(points), chance, seconds)
 
     def _best(self, score: _Score) -> Rows | None:

@@ -28,6 +28,12 @@ class Source:
     results: Sequence[Result]
     conditions: Conditions
 
+    @property
+    def winner(self) -> dict[str, float]:
+        """The codes of its fastest verified trial."""
+        speeds = [(result.speed or 0.0) * (result.fate == "ran" and result.verified) for result in self.results]
+        return {key: codes[np.argmax(speeds)] for key, codes in self.columns.items()} if any(speeds) else {}
+
 
 class Transfer:
     def __init__(self, vocabulary: Columns, sources: Sequence[Source]) -> None:

@@ -11,7 +11,7 @@ from outpace.journal.records import Change, Options, Outcome, Setup, Trial
 from outpace.run.failure import LaunchFailed
 from outpace.search.findings import findings
 from outpace.search.space import Point, Space
-from outpace.search.strategy import Search
+from outpace.search.strategy import WORTH_A_TRIAL, Search
 from outpace.stages.knowledge import Knowledge, dimensions, planned_trials, point_of
 from outpace.stages.session import require_unchanged
 from outpace.stages.trials import Trials, reject_unless_same
@@ -22,8 +22,6 @@ from outpace.workloads.context import Context
 from outpace.workloads.seam import Workload
 
 _OF_THE_BASELINE_ALONE = ("completes", "finite", "clocks", "reproduces")
-_WORTH_A_TRIAL = 0.006
-"""The least expected gain."""
 _MOST_FINALISTS = 4
 
 
@@ -36,7 +34,7 @@ def search(context: Context, workload: Workload, diagnosis: Diagnosis) -> Outcom
     setup = context.run.require("setup", Setup)
     if found := dimensions(setup.job, setup.options):
         knowledge = Knowledge(context.run, setup, diagnosis, Space(found))
-        strategy = Search(knowledge.problem(), setup.options.trials, least_gain=_WORTH_A_TRIAL)
+        strategy = Search(knowledge.problem(), setup.options.trials, least_gain=WORTH_A_TRIAL)
         outcome = _Search(context, workload, diagnosis, setup, knowledge, strategy).run()
     else:
         outcome = _no_gain(context, complete=True)
