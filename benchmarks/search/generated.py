@@ -84,6 +84,5 @@ if __name__ == "__main__":
                 whole = found
             change, (eight, sixteen, timed, trials, failed) = found[:, 1] - whole[:, 1], found.mean(axis=0)
             difference = f"{change.mean():+.3f} ± {change.std() / len(change) ** 0.5:.3f}"
-            print(
-                f"| {part or 'nothing'} | {eight:.3f} | {sixteen:.3f} | {difference} | {timed:.3f} | {trials:.1f} | {failed:.1f} |"
-            )
+            shares = f"{eight:.3f} | {sixteen:.3f} | {difference} | {timed:.3f}"
+            print(f"| {part or 'nothing'} | {shares} | {trials:.1f} | {failed:.1f} |")

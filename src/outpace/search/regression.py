@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from outpace.search.kernel import Kernel
 from outpace.search.space import Array, Rows
 
 SCALES = (0.35, 0.6, 1.0, 1.7, 3.0, 5.0)
+_NOISES = {1.0: 0.65, 2.5: 0.35}
 _TRUST = 0.75
 """The chance, before any trial, that a piece of advice is about right."""
 _WEIGHTS = {True: (1.0, 0.25), False: (0.0, 0.5)}
@@ -43,6 +44,8 @@ class _Hypothesis:
     """The deviation of one setting's effect, beyond the advice."""
     trusted: tuple[bool, ...] | None
     """None takes all advice at its word."""
+    noise: float = 1.0
+    """A factor on the readings' own."""
 
     def mean_and_features(self, inputs: Inputs) -> tuple[Array, Array]:
         if self.trusted is None:
@@ -54,7 +57,7 @@ class _Hypothesis:
 
 
 class Regression:
-    """With `calibrated`, empirical Bayes picks the size of the effects and which advice to trust."""
+    """With `calibrated`, empirical Bayes picks the size of the effects and the noise, and which advice to trust."""
 
     def __init__(self, kernel: Kernel, inputs: Inputs, readings: Readings, scale: float, calibrated: bool) -> None:
         self._kernel, self._inputs, self._readings = kernel, inputs[readings.rows], readings
@@ -69,7 +72,7 @@ class Regression:
     def _fit(self, hypothesis: _Hypothesis) -> Posterior:
         mean, features = hypothesis.mean_and_features(self._inputs)
         covariance = hypothesis.scale**2 * self._likeness + features @ features.T + self._offset
-        return Posterior(mean, covariance, self._readings)
+        return Posterior(mean, covariance, replace(self._readings, noise=hypothesis.noise * self._readings.noise))
 
     def _prior(self, inputs: Inputs) -> tuple[Array, Array, Array]:
         mean, features = self._hypothesis.mean_and_features(inputs)
@@ -103,8 +106,10 @@ class Regression:
 def _beliefs(scale: float, advisers: int) -> dict[_Hypothesis, float]:
     """The log of each hypothesis's probability before any trial."""
     return {
-        _Hypothesis(scale * factor, trusted): sum(math.log(_TRUST if t else 1 - _TRUST) for t in trusted)
+        _Hypothesis(scale * factor, trusted, noise): math.log(chance)
+        + sum(math.log(_TRUST if t else 1 - _TRUST) for t in trusted)
         - math.log(factor) ** 2 / 2
         for factor in SCALES
+        for noise, chance in _NOISES.items()
         for trusted in itertools.product((True, False), repeat=advisers)
     }

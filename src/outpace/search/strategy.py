@@ -141,7 +141,7 @@ class _Turn:
     def random(self) -> Rows | None:
         """Among the points that may well run, and may well be the best."""
         found = self._first
-        weights = found.chance**_CAUTION * (found.improvement(_WIDER) if self._beliefs.ranking else np.exp(found.gain))
+        weights = self._per_second(found, found.improvement(_WIDER) if self._beliefs.ranking else np.exp(found.gain))
         return found.rows[self._generator.choice(len(weights), p=weights / weights.sum())] if weights.any() else None
 
     def most_promising(self) -> Rows | None:

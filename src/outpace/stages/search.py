@@ -25,9 +25,9 @@ _OF_THE_BASELINE_ALONE = ("completes", "finite", "clocks", "reproduces")
 _MOST_FINALISTS = 4
 
 
-def confirmation_seconds(diagnosis: Diagnosis) -> float:
-    """The finalist's audit and the fewest pairs, with some room to spare."""
-    return 1.25 * (min(timing.LOOKS) + 0.5) * diagnosis.pair_seconds
+def confirmation_seconds(diagnosis: Diagnosis, pairs: int = min(timing.LOOKS)) -> float:
+    """The finalist's audit and its pairs, with some room to spare."""
+    return 1.2 * (pairs + 0.7) * diagnosis.pair_seconds
 
 
 def search(context: Context, workload: Workload, diagnosis: Diagnosis) -> Outcome:
@@ -133,7 +133,9 @@ class _Search:
         return True
 
     def _reserve(self, point: Point) -> float:
-        return confirmation_seconds(self.diagnosis) * (1.4 if self._starts_slowly(point) else 1)
+        """Once there is a gain to lose, enough pairs to show it through the noise."""
+        pairs = timing.pairs_to_show(self._lead(), self.diagnosis.noise) if self._finalists() else min(timing.LOOKS)
+        return confirmation_seconds(self.diagnosis, pairs) * (1.5 if self._starts_slowly(point) else 1)
 
     def _starts_slowly(self, point: Point) -> bool:
         return any(d.slow_start and d.name in point for d in self.strategy.beliefs.problem.space.dimensions)

@@ -100,3 +100,9 @@ def detectable_gain(pair_noise: float) -> float:
     pairs = _USUAL_PAIRS
     reach = float(stdtrit(pairs - 1, 1 - LOOKS[pairs] / 2) + stdtrit(pairs - 1, 0.8)) / math.sqrt(pairs)
     return max(NO_CHANGE, math.expm1(reach * pair_noise))
+
+
+def pairs_to_show(speedup: float, pair_noise: float) -> int:
+    """What to set aside for a trial's speedup, which was probably lucky, as the noise's one reading may have been."""
+    reach = float(stdtrit(3, 1 - LOOKS[4] / 2)) / 2 * max(pair_noise, 0.03)
+    return 4 if reach < math.log(speedup) / 2 else 6
