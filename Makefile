@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration
+.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration bench-search
 
 setup: .venv/.installed
 
@@ -32,4 +32,13 @@ bench-corpus: setup
 	"$(BIN)/python" benchmarks/corpus/run.py --bf16
 
 bench-calibration: setup
-	"$(BIN)/python" benchmarks/calibration.py "$$(mktemp)" --quiet 30 --loaded 30 --planted 10
+	"$(BIN)/python" benchmarks/calibration.py "$$(mktemp)" --quiet 30 --loaded 30 --steps 11
+	"$(BIN)/python" benchmarks/calibration.py "$$(mktemp)" --planted 10
+
+# SWEEPS is a folder of CSV tables: see docs/benchmarks.md.
+bench-search: export OMP_NUM_THREADS = 1
+bench-search: setup
+	"$(BIN)/pip" install --quiet --editable '.[bench]'
+	"$(BIN)/python" benchmarks/search/choosing.py
+	"$(BIN)/python" benchmarks/search/generated.py
+	$(if $(SWEEPS),"$(BIN)/python" benchmarks/search/sweeps.py "$(SWEEPS)")

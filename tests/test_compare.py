@@ -133,3 +133,12 @@ def test_running_statistics_and_averaged_weights_are_compared(project, old, new)
     project.write("b.py", (project.folder / "tiny.py").read_text().replace(old, new))
     done = project.compare("python tiny.py", "python b.py")
     assert [check["name"] for check in done.json["checks"] if check["status"] == "fail"] == ["weights"]
+
+
+def test_a_compiled_model_evaluates_each_batch_once(project):
+    evaluate = "with torch.no_grad(): model(inputs[:8]), model(inputs[8:16])"
+    project.add("tiny.py", "# EACH UPDATE", evaluate)
+    compiled = "model = torch.compile(model, backend='eager')"
+    project.add("tiny.py", "# EACH UPDATE", evaluate, "# SETUP", compiled, name="compiled.py")
+    done = project.compare("python tiny.py", "python compiled.py")
+    assert (done.json["result"], done.check("evaluation")["status"]) == ("same", "pass")

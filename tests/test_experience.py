@@ -52,6 +52,8 @@ def test_a_table_reads_the_same_however_it_was_saved(project, saved):
         ("1;ok;258,043\n2;ok;1.234,5", [258.043, 1234.5]),
         ("1;ok;258,043\n2;ok;217,637", [258.043, 217.637]),
         ("1;ok;258.043\n2;ok;3.135.209", [258043, 3135209]),
+        ("1;ok;24.100\n2;ok;980", [24100, 980]),
+        ("64,64;ok;10.125\n2;ok;9.5", [10.125, 9.5]),
         ("1;ok;1,234\n2;ok;12.5", [1234, 12.5]),
         ("1;ok;1\u202f234,5\n2;ok;3,1E+06", [1234.5, 3.1e6]),
     ],
@@ -72,6 +74,7 @@ def test_the_whole_file_decides_what_a_comma_means(project, rows, speeds):
         ("knob.a,status,throughput\n1,maybe,2\n", "line 2: status must be"),
         ("knob.a,status,throughput\n1,ok,2,5\n", "line 2: 4 cells for 3 columns"),
         ('knob.a,status,throughput\n1,ok,"2\n2,ok,3\n', "line 2: a quotation mark"),
+        ("task,device,knob.a,status,throughput\nt,A,1,ok,2\nt,B,1,ok,3\n", "line 3: the task 't' is on a second"),
         ("knob.a,Knob.A,status,throughput\n", "line 1: the column 'knob.a' is there twice"),
     ],
 )
@@ -112,14 +115,17 @@ def test_a_bank_is_filled_shared_and_emptied(project):
         return project.outpace("experience", *words, "--json").json
 
     secret = "hf_" + "a1" * 17
-    project.write("t.csv", table().replace("rows", "/data/ada/rows.bin").replace("blocks", secret))
+    text = table().replace("rows", "/data/ada/rows.bin").replace("blocks", secret)
+    project.write(
+        "t.csv", text.replace("\n", ",hunter2,acme.jsonl\n").replace("hunter2,acme.jsonl", "password,file", 1)
+    )
     assert experience("list")["studies"] == []
     assert [experience("import", "t.csv")["new"] for _ in range(2)] == [2, 0]
     before = experience("show", "first")
     assert len(before["records"]) == 48
     assert "48 trials" in project.outpace("experience", "show", before["id"][:6]).stdout
     experience("export", "team.json")
-    assert not any(text in (project.folder / "team.json").read_text() for text in ("/data", "ada/", secret))
+    assert not any(text in (project.folder / "team.json").read_text() for text in ("/data", "acme", "hunter2", secret))
     experience("forget", "first")
     assert [study["name"] for study in experience("list")["studies"]] == ["second"]
     assert project.outpace("experience", "forget", "first").code == 2

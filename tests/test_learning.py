@@ -39,7 +39,19 @@ def test_a_faulty_machine_is_retried_and_blames_no_setting_and_a_broken_bank_cos
     project.write("../home/experience.sqlite", "not a database" * 100)
     done = project.outpace("optimize", "--json")
     assert (done.code, done.stderr.count("trial 1 again")) == (0, 2)
-    assert [trial["fate"] for trial in done.json["trials"]] == ["machine_fault"]
-    assert not done.json["complete"]
+    assert [trial["fate"] for trial in done.json["trials"]] == ["unknown"]
     assert done.json["findings"]["conflicts"] == []
     assert any("experience bank" in note for note in done.json["notes"])
+
+
+def test_a_resume_with_more_room_tries_again_and_a_finalist_that_crashes_gives_way(project):
+    setup = """
+args.delay = {"good": 0.05, "fragile": 0.001}.get(args.mode, args.delay)
+kept = torch.ones(2**28 if args.mode == "good" else 1)
+"""
+    project.add("tiny.py", "# SETUP", setup, "# EACH UPDATE", "assert step < 7 or args.mode != 'fragile'")
+    project.write("outpace.yaml", COMMAND + "  mode: {flag: --mode, values: [fragile, good]}\n")
+    first = project.outpace("optimize", "--memory-cap", "700MiB", "--json").json
+    assert (first["changes"], [trial["status"] for trial in first["trials"]]) == ([], ["failed", "failed"])
+    second = project.outpace("optimize", "--resume", "--memory-cap", "8GiB", "--json").json
+    assert [change["after"] for change in second["changes"]] == ["good"]

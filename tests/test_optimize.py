@@ -65,7 +65,7 @@ def test_finds_and_confirms_the_honest_gain(searched):
 
 
 def test_a_faster_cheat_and_a_crash_are_rejected_with_their_causes(searched):
-    trials = {trial["settings"].get("mode"): trial for trial in searched.result.json["trials"]}
+    trials = {trial["settings"].get("mode"): trial for trial in reversed(searched.result.json["trials"])}
     assert trials["cheat"]["status"] == "different"
     assert "6 samples" in trials["cheat"]["detail"]
     assert trials["crash"]["status"] == "failed"
@@ -161,7 +161,8 @@ def rewrite(project, name, change, rehash=True):
 
 def test_the_offline_audit_derives_the_verdicts_again(copy):
     done = copy.outpace("report", "--recheck", "--json")
-    assert (done.code, done.json["holds"], done.json["verdicts"]) == (0, True, 3)
+    refused = [trial for trial in copy.outpace("status", "--json").json["trials"] if trial["status"] == "different"]
+    assert (done.code, done.json["holds"], done.json["verdicts"]) == (0, True, 2 + len(refused))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What users stored with a released Outpace opens in every later one. These samples are never rewritten."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -22,3 +23,15 @@ def test_a_journal_of_format_1_opens_whole(project):
     assert (report["result"], report["speed"], report["changes"][0]["name"]) == ("same", "faster", "delay")
     assert [trial["status"] for trial in project.outpace("status", "--json").json["trials"]] == ["failed", "kept"]
     assert project.outpace("report", "--recheck", "--json").json["holds"]
+
+
+def test_a_bank_and_an_export_of_format_1_open_whole(project):
+    def exported():
+        return project.outpace("experience", "export").json["studies"]
+
+    project.write("../home/experience.sqlite", (SAMPLES / "experience-1.sqlite").read_bytes())
+    stored = json.loads((SAMPLES / "experience-1.json").read_text())["studies"]
+    assert exported() == stored
+    project.outpace("experience", "forget", "--all")
+    project.outpace("experience", "import", SAMPLES / "experience-1.json")
+    assert exported() == stored

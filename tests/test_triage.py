@@ -71,6 +71,12 @@ def test_ranks_that_write_at_once_are_told_apart():
         (["usage: a.py", "a.py: error: argument --lr: invalid float value: 'x'", SUMMARY.format(2)], "bad_setting"),
         (["torch._inductor.exc.InductorError: CppCompileError: C++ compile error", f"[rank1]: {PEER}"], "compile"),
         (["step 3", "Killed"], "killed"),
+        (["DistBackendError: NCCL error in: a.cpp (run with NCCL_DEBUG=INFO)", SUMMARY.format(-15)], "communication"),
+        (["E0101 select_algorithm.py:9] out of resource: shared memory", "*** DUE TO TIME LIMIT ***"], "killed"),
+        (["ValueError: x", "W0101 Unable to shutdown, forcefully exiting via 9", SUMMARY.format(-9)], "unknown"),
+        ([f"[rank1]: {PEER}", SUMMARY.format(-11)], "unknown"),
+        (["NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory"], "communication"),
+        (["RuntimeError: unable to write to file </torch_1_2_0>: No space left on device (28)"], "host_oom"),
         (["ImportError: libgomp.so.1: cannot allocate memory in static TLS block"], "unknown"),
         (["NCCL version 2.21", "the zoom room killed 9 bugs", "compile=True, timeout=600"], "unknown"),
         ([], "unknown"),
@@ -83,6 +89,7 @@ def test_the_root_cause_wins(lines, cause):
 def test_a_fault_of_the_machine_is_marked():
     assert read(f"RuntimeError: CUDA error: uncorrectable ECC error encountered\n{TIMEOUT}").machine_fault
     assert not read(TIMEOUT).machine_fault
+    assert not read("a.py:3: UserWarning: CUDA driver initialization failed").machine_fault
 
 
 def test_the_command_reads_what_torch_really_prints(project):

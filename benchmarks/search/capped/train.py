@@ -13,16 +13,19 @@ parser.add_argument("--chunked-loss", action="store_true")
 parser.add_argument("--fused", action="store_true")
 parser.add_argument("--foreach", action="store_true")
 args = parser.parse_args()
-VOCABULARY, WIDTH = 12288, 32
+VOCABULARY, WIDTH = 10240, 128
 
 
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.embedding, self.head = (
+            nn.Embedding(VOCABULARY, WIDTH),
+            nn.Sequential(nn.Linear(WIDTH, 16), nn.Linear(16, VOCABULARY)),
+        )
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(WIDTH, 1024), nn.GELU(), nn.LayerNorm(1024), nn.Linear(1024, WIDTH))
-            for _ in range(12)
+            nn.Sequential(nn.Linear(WIDTH, 1024), nn.GELU(), nn.LayerNorm(1024), nn.SiLU(), nn.Linear(1024, WIDTH))
+            for _ in range(10)
         )
 
     def summed_loss(self, hidden, targets):
@@ -34,7 +37,7 @@ class Model(nn.Module):
             hidden = hidden + (block(hidden) if args.no_recompute else checkpoint(block, hidden, use_reentrant=False))
         if not args.chunked_loss:
             return self.summed_loss(hidden, targets.flatten()) / targets.numel()
-        pieces = zip(hidden.chunk(2), targets.flatten().chunk(2), strict=True)
+        pieces = zip(hidden.chunk(16), targets.flatten().chunk(16), strict=True)
         return sum(checkpoint(self.summed_loss, *piece, use_reentrant=False) for piece in pieces) / targets.numel()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import re
 from collections.abc import Sequence
 from importlib import resources
@@ -14,6 +15,7 @@ from outpace.redaction import is_secret_name, redact
 from outpace.search.space import Dimension, Value
 
 Devices = Literal["cpu", "accelerator"]
+_NOT_TRAINING = re.compile(r"(^|[-._])(eval|val|valid|test)[-._]", re.I)
 _NEGATION = "((no|disable)_)?"
 _WORDS = dict.fromkeys(("false", "no", "off", "none", "disabled"), 0.0) | dict.fromkeys(("true", "yes", "on"), 1.0)
 
@@ -80,7 +82,7 @@ def is_negated(name: str) -> bool:
 
 def dimension(name: str, values: Sequence[Value | None], spellings: Sequence[str], taken: set[str]) -> Dimension:
     """The first spelling that the catalogue knows gives the mechanism. `taken` collects the keys in use."""
-    for spelling in map(plain_name, spellings):
+    for spelling in () if any(map(_NOT_TRAINING.search, spellings)) else map(plain_name, spellings):
         for key, mechanism in mechanisms().items():
             amounts = _amounts(mechanism, spelling, values) if mechanism.is_named(spelling) else ()
             if key not in taken and len(set(amounts)) == len(values):
@@ -90,9 +92,13 @@ def dimension(name: str, values: Sequence[Value | None], spellings: Sequence[str
     while key in taken or key in mechanisms():
         key += "_"
     taken.add(key)
-    words = "" if is_secret_name(name) else r"[A-Za-z][\w-]{0,19}"
-    shared = tuple(shareable(value, words) if isinstance(value, str) else value for value in values)
-    return Dimension(name, tuple(values), key, shared)
+    plain = (str(value) if isinstance(value, float) and not math.isfinite(value) else value for value in values)
+    return Dimension(name, tuple(values), key, tuple(word(name, v) if isinstance(v, str) else v for v in plain))
+
+
+def word(name: str, value: str) -> str:
+    """A value of that name, as it may be shared."""
+    return shareable(value, "" if is_secret_name(name) else r"[A-Za-z][\w-]{0,19}")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -112,7 +118,7 @@ def _amounts(mechanism: Mechanism, spelling: str, values: Sequence[Value | None]
 
     def amount(value: Value) -> Value:
         if isinstance(value, str) and not value.isdecimal():
-            return words.get(value.lower(), shareable(value, r"[A-Za-z][\w-]{0,19}"))
+            return words.get(value.lower(), word(spelling, value))
         return float(value)
 
     found = [None if value is None else amount(value) for value in values]

@@ -109,16 +109,20 @@ def _is_grouped(cell: str, thousands: str, mark: str) -> bool:
 
 def _decimal_mark(rows: list[tuple[int, dict[str, str]]], delimiter: str) -> str:
     """1,234 may be either. The numbers that can be read only one way decide, and else the delimiter."""
-    cells = {_GROUPING.sub("", cell) for _, row in rows for cell in row.values() if "," in cell or "." in cell}
-    numbers = [cell for cell in cells if re.fullmatch(r"[+-]?[\d.,]+(e[+-]?\d+)?", cell, re.I)]
-    votes = {
-        mark: sum(mark in n and n.rfind(mark) > n.rfind(other) and not _is_grouped(n, mark, other) for n in numbers)
-        + sum(n.count(other) > 1 and _is_grouped(n, other, mark) for n in numbers)
-        for mark, other in (".,", ",.")
-    }
-    if votes[","] != votes["."]:
-        return max(votes, key=lambda mark: votes[mark])
-    return "," if delimiter != "," and any("," in number for number in numbers) else "."
+    # A setting such as 64,64 need not be a number.
+    cells = {cell for _, row in rows for column, cell in row.items() if not column.startswith("knob.")}
+    marked = (_GROUPING.sub("", cell) for cell in cells if "," in cell or "." in cell)
+    numbers = [cell for cell in marked if re.fullmatch(r"[+-]?[\d.,]+(e[+-]?\d+)?", cell, re.I)]
+
+    def votes(mark: str, other: str) -> int:
+        last = sum(n.rfind(mark) > n.rfind(other) and not _is_grouped(n, mark, other) for n in numbers)
+        return last + sum(n.count(other) > 1 and _is_grouped(n, other, mark) for n in numbers)
+
+    if lead := votes(",", ".") - votes(".", ","):
+        return "," if lead > 0 else "."
+    if delimiter == "," or not any("," in cell or "." in cell for cell in numbers):
+        return "," if delimiter == ";" and any("," in cell for _, row in rows for cell in row.values()) else "."
+    return "," if delimiter == ";" or any("," in number for number in numbers) else "."
 
 
 def _error(name: str, line: int, cause: str) -> OutpaceError:

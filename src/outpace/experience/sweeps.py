@@ -39,8 +39,9 @@ class Task:
         chosen = range(len(self.points)) if rows is None else rows
         records = [Record.of(self.space, self.points[row], self.results[row]) for row in chosen]
         # The same runs are the same study, whichever file brought them.
-        content = identity(self.name.casefold(), [record.model_dump() for record in records])
-        return Study(id=content, name=self.name, profile=self.profile, records=records)
+        content = identity(self.profile.model_dump(), [record.model_dump() for record in records], self.name.casefold())
+        name = self.name if self.name.startswith(("/", "~", ".")) else re.sub("[/:]", " ", self.name)
+        return Study(id=content, name=name, profile=self.profile, records=records)
 
 
 def read(path: Path) -> list[Task]:
@@ -57,7 +58,7 @@ def parse(path: Path, text: str) -> list[Task]:
         raise sheet.error(sheet.header_line, f"the header has no column {missing[0]}")
     tasks: dict[str, _Rows] = {}
     for line, row in sheet.rows:
-        if not row.setdefault("task", path.stem):
+        if not row.setdefault("task", row.get("device") or "sweep"):
             raise sheet.error(line, "the task is empty")
         tasks.setdefault(row["task"].casefold(), []).append((line, row))
     if not tasks:
@@ -81,8 +82,9 @@ def _task(sheet: Sheet, knobs: list[str], rows: _Rows) -> Task:
     names, taken = dict.fromkeys(name for point in points for name in point), set[str]()
     if not names:
         raise sheet.error(rows[0][0], "every knob of this task is empty")
-    # Sorted, so that the order of the rows tells the search nothing.
-    options = {name: sorted({point.get(name) for point in points}, key=repr) for name in sorted(names)}
+    # The most exact name has first pick of a mechanism. Values are sorted, so that the rows' order tells nothing.
+    ordered = sorted(names, key=lambda name: (name not in catalogue.mechanisms(), "micro" not in name, name))
+    options = {name: sorted({point.get(name) for point in points}, key=repr) for name in ordered}
     space = Space([catalogue.dimension(name, found, [name], taken) for name, found in options.items()], points)
     return Task(rows[0][1]["task"], _profile(sheet, rows), space, points, results)
 
@@ -119,13 +121,17 @@ def _result(sheet: Sheet, line: int, row: dict[str, str]) -> Result:
 def _profile(sheet: Sheet, rows: _Rows) -> Profile:
     """Only what all of a task's rows agree on describes it. Any other column may be a result."""
     first = rows[0][1]
+    devices = {row["device"].casefold(): line for line, row in reversed(rows) if row.get("device")}
+    if len(devices) > 1:
+        raise sheet.error(sorted(devices.values())[1], f"the task {first['task']!r:.60} is on a second device")
     agreed = [column for column in first if len({row[column].casefold() for _, row in rows} - {""}) == 1]
     said = {column: next((line, row) for line, row in rows if row[column]) for column in agreed}
     fields: dict[str, Any] = {}
     for column, (name, unit) in _SIZES.items():
         if column in said and (number := _positive(sheet, *said[column], column)):
             fields[name] = max(1, round(number * unit))
-    traits = {c: row[c].casefold() for c, (_, row) in said.items() if c not in _KNOWN and not c.startswith(_KNOB)}
-    device = said["device"][1]["device"].upper() if "device" in said else ""
+    others = [column for column in said if column not in _KNOWN and not column.startswith(_KNOB)]
+    traits = {column: catalogue.word(column, said[column][1][column].casefold()) for column in others}
+    device = said["device"][1]["device"].upper().replace("/", " ") if "device" in said else ""
     on_cpu = bool(re.search(r"\b(CPU|XEON|EPYC|RYZEN)\b", device))
     return Profile(device=device, on_cpu=on_cpu, traits=traits, **fields)

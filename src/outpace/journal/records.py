@@ -24,6 +24,10 @@ class Options(BaseModel):
     run_length: int | None = None
     steps: int | None = None
 
+    @property
+    def terms(self) -> str:
+        return " ".join(map(str, [self.memory_cap_bytes, self.allow, *sorted(self.waived)]))
+
 
 class Setup(BaseModel):
     job: Job
@@ -55,6 +59,8 @@ class Trial(BaseModel):
     cause: str | None = None
     """Of a crash, as `outpace triage` names it."""
     needed_bytes: int | None = None
+    terms: str = ""
+    """The cap, level and waivers that it was judged under."""
     verified: bool = False
     """Its numbers were compared with the baseline's, by its light fingerprints or by an audit."""
 

@@ -18,14 +18,15 @@ from . import imports
 
 class OutermostCalls:
     def __init__(self, enter: Callable[[Any, Any, Any], Any], leave: Callable[[Any, Any], None]) -> None:
-        """`leave(token, output)` gets the token that `enter(module, args, kwargs)` returned."""
+        """`leave(token, output)` gets the token that `enter(module, args, kwargs)` returned, or None."""
         self._real = real = torch.nn.Module.__call__
         self._pauses = 1
 
         @torch._disable_dynamo  # type: ignore[untyped-decorator]
         def before(module: Any, args: Any, kwargs: Any) -> Any:
             self._pause(1)
-            return enter(module, args, kwargs)
+            # `torch.compile(model)` binds this `__call__`, so it is reached again from inside the wrapper's.
+            return enter(module, args, kwargs) if self._pauses == 1 else None
 
         @torch._disable_dynamo  # type: ignore[untyped-decorator]
         def after(token: Any, output: Any) -> None:

@@ -18,12 +18,13 @@ signs:
     cause: host_oom
     patterns:
       - defaultcpuallocator:(can't allocate|not enough) memory
-      - cannot allocate memory(?!in static tls)
+      - (?<!failed with error)cannot allocate memory(?!in static tls)
       - detected \d+ oom[-_]kill event|(been|was|reason:|status:) oom-?killed|out of memory:kill(ed)? process|invoked oom-killer
       - state[=:]out_of_memory|task\d+(-\d+)?:out of memory|exceeded (job|step) memory limit
       - std::bad_alloc|_?arraymemoryerror|(?<!outof)memoryerror
       - unable to allocate [\d.]+ [kmgt]ib for an array
       - (insufficient|out of) shared memory (\(shm\)|\.please)|unable to allocate shared memory
+      - unable to write to file </torch_|killed by signal:bus error
       - due to the node running low on memory
   - order: 2
     cause: compile
@@ -55,13 +56,17 @@ signs:
     cause: killed
     machine_fault: true
     patterns:
-      - due to (node failure|preemption)|node_fail|error:node failure on
+      - due to (node failure|preemption)|state[=:]node_fail|error:node failure on
   - order: 5
     cause: killed
     patterns:
       - exit code[:=]?(-9|137)(?![1-9])|return code[:=]?-9|exit status (-9|137)
       - signal 9 \((sigkill|killed)\)|signal:?(sigkill|killed)|<signals\.sigkill|killed by signal 9
   # An exception that no sign explains has order 6.
+  - order: 6
+    cause: unknown
+    patterns:
+      - signal 11 \(sigsegv\)|exit code[:=]?-11(?![1-9])
   - order: 6
     cause: killed
     patterns:
@@ -82,6 +87,7 @@ signs:
     patterns:
       - "[nrhx]ccl (error|communicator was aborted)|nccl(system|internal|remote|unhandledcuda)error"
       - dist(backend|network|store)error|connection (closed|reset) by (remote )?peer
+      - call to ibv_\w+ failed
       - gloo/transport|remote process exited|hccl function error|hccl.{0,30}?timeout
   - order: 8
     cause: killed

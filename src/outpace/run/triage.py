@@ -29,10 +29,9 @@ _ONLY_PASSES_ON = re.compile(
     r"\s*[\w.]*(ChildFailed|CalledProcess|Signal|Process(Raised|Exited)|BrokenPipe|EOF|Connection\w*)(Error|Exception)"
 )
 _NEW_MESSAGE = re.compile(r"\s*(\[|Traceback|File |[EWI]\d{4} |ERROR|WARNING|INFO|srun:|slurmstepd|==|Killed|Watchdog)")
-_SURVIVED = re.compile(
-    r"Warning:|WARNING|\bINFO\b|^\[?[WI]\d{4} |\[W\d* "
-    r"|(?i:\b(retrying|skipping|ignoring|falling back|recovered|reducing (the )?batch)\b)"
-)
+_MILD = re.compile(r"Warning:|(?<![=\w])(WARNING|INFO)\b|^\[?[WI]\d{4} |\[W\d* |select_algorithm\.py")
+_GOES_ON = re.compile(r"\b(retrying|skipping|ignoring|falling back|recovered|reducing (the )?batch)\b", re.I)
+_FORCED = "forcefullyexitingvia"
 _SIZE = r"(?P<number>\d+(?:\.\d+)?)(?P<unit>[kmgtpe]i?b|bytes|b)"
 
 
@@ -100,8 +99,9 @@ def read(log: str) -> Reading:
     if root.sign.cause in ("device_oom", "host_oom"):
         alike = (_figures(hit.following) for hit in hits[:50] if (hit.order, hit.sign) == (root.order, root.sign))
         figures = next((found for found in alike if any(found.values())), {})
+    fault = root.sign.machine_fault and root.order != _RECOVERED
     excerpt = redact(root.text)[:_MESSAGE_CHARACTERS]
-    return Reading(log=excerpt, cause=root.sign.cause, machine_fault=root.sign.machine_fault, **figures)
+    return Reading(log=excerpt, cause=root.sign.cause, machine_fault=fault, **figures)
 
 
 def _streams(log: str) -> list[_Stream]:
@@ -140,7 +140,9 @@ def _hits(stream: _Stream) -> Iterator[_Hit]:
             line = bisect.bisect(starts, place) - 1
             explained.add(line)
             end = next((later for later in places[index : index + 9] if later > place + 60), len(text))
-            order = _RECOVERED if _SURVIVED.search(stream.lines[line]) else sign.order
+            # torchrun kills the ranks that outlive a failure.
+            forced = sign.cause == "killed" and text.find(_FORCED, 0, place) >= 0
+            order = _RECOVERED if forced or _was_survived(stream.lines[line]) else sign.order
             yield hit(line, order, sign, text[place : min(end, place + _MESSAGE_CHARACTERS)])
     for line, content in enumerate(stream.lines):
         if content.strip() == "Killed":  # a shell's whole report of SIGKILL
@@ -151,6 +153,11 @@ def _hits(stream: _Stream) -> Iterator[_Hit]:
             and explained.isdisjoint(stream.message(line))
         ):
             yield hit(line, _UNEXPLAINED, _Sign(order=_UNEXPLAINED, cause="unknown"))
+
+
+def _was_survived(line: str) -> bool:
+    relayed = "INFO" in line and "Error:" in line
+    return bool(_GOES_ON.search(line) or (_MILD.search(line) and not relayed))
 
 
 def _figures(message: str) -> dict[str, int | None]:

@@ -27,4 +27,5 @@ def replay(task: Task, problem: Problem, trials: int, seed: int) -> list[int]:
     while len(tried) < trials and (proposal := search.ask()):
         tried.append(rows[task.space.rows([proposal.point])[0].tobytes()])
         search.tell(proposal.point, task.results[tried[-1]])
-    return tried
+    repeats = sorted(set(range(len(task.points))) - set(tried))  # left only once every configuration was tried
+    return tried + repeats[: trials - len(tried)]

@@ -14,7 +14,7 @@ from outpace.search.space import Point, Space
 from outpace.search.strategy import WORTH_A_TRIAL, Search
 from outpace.stages.knowledge import Knowledge, dimensions, planned_trials, point_of
 from outpace.stages.session import require_unchanged
-from outpace.stages.trials import Trials, reject_unless_same
+from outpace.stages.trials import Trials
 from outpace.units import count, duration, size
 from outpace.verify import timing
 from outpace.verify.verdict import Verdict, within
@@ -38,10 +38,6 @@ def search(context: Context, workload: Workload, diagnosis: Diagnosis) -> Outcom
         outcome = _Search(context, workload, diagnosis, setup, knowledge, strategy).run()
     else:
         outcome = _no_gain(context, complete=True)
-    earlier = context.run.get("outcome", Outcome)
-    if earlier and not outcome.changes and not outcome.complete and _still_allowed(earlier, setup.options):
-        # A resume loses no confirmed gain.
-        outcome = earlier.model_copy(update={"notes": outcome.notes, "complete": False})
     outcome.machine = diagnosis.machine
     outcome.notes += _advice(setup, diagnosis)
     require_unchanged(context.workspace.project, setup)
@@ -83,6 +79,12 @@ class _Search:
     strategy: Search
     trials: list[Trial] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    timed: list[Choice] = field(default_factory=list)
+    """The finalists whose pairs were read in this sitting."""
+
+    @property
+    def _runner(self) -> Trials:
+        return Trials(self.context, self.workload, self.setup.job, self.setup.options, self.knowledge.profile.on_cpu)
 
     def run(self) -> Outcome:
         self.trials = self.context.run.all("trial", Trial)
@@ -90,7 +92,7 @@ class _Search:
         for finished in self._in_the_space():
             self.strategy.tell(point_of(self.setup.job, finished), self.knowledge.result(finished))
         complete = self._try_candidates()
-        outcome = self._confirm_the_best()
+        outcome = self._or_the_earlier(self._confirm_the_best())
         outcome.complete &= complete
         winner = {c.name: c.after for c in outcome.changes if c.after is not None and self._is_searched(c.name)}
         outcome.findings = findings(self.strategy.beliefs, winner)
@@ -103,14 +105,31 @@ class _Search:
     def _is_searched(self, name: str) -> bool:
         return any(dimension.name == name for dimension in self.strategy.beliefs.problem.space.dimensions)
 
+    def _or_the_earlier(self, outcome: Outcome) -> Outcome:
+        """A resume loses a confirmed gain only to a larger one, or to new evidence against it."""
+        earlier = self.context.run.get("outcome", Outcome)
+        if not (earlier and earlier.speedup and _still_allowed(earlier, self.setup.options)):
+            return outcome
+        settings = {change.name: change.after for change in earlier.changes}
+        trials = [trial for trial in self._in_the_space() if trial.settings == settings]
+        if not trials or trials[-1].fate != "ran" or settings in self.timed:
+            return outcome
+        if outcome.speedup and outcome.speedup.estimate > earlier.speedup.estimate:
+            return outcome
+        return earlier.model_copy(update={"notes": [], "complete": outcome.complete})
+
     def _in_the_space(self) -> list[Trial]:
-        """A resume with a stricter `--allow` leaves some out."""
-        return [trial for trial in self.trials if all(map(self._is_searched, point_of(self.setup.job, trial)))]
+        """A resume leaves out the settings that it no longer allows, and the refusals made under other terms."""
+        return [
+            trial
+            for trial in self.trials
+            if all(map(self._is_searched, point_of(self.setup.job, trial)))
+            and (trial.fate not in ("wrong", "out_of_memory") or trial.terms == self.setup.options.terms)
+        ]
 
     def _try_candidates(self) -> bool:
         """False if the time ran out first, or the machine failed."""
         job, options = self.setup.job, self.setup.options
-        runner = Trials(self.context, self.workload, job, options.memory_cap_bytes, self.knowledge.profile.on_cpu)
         while len(self.trials) < options.trials and (proposal := self.strategy.ask()):
             reserve = self._reserve(next(iter(self._finalists()), {}))
             planned = max(1, planned_trials(job, options) - len(self.trials))
@@ -121,7 +140,7 @@ class _Search:
             if self.strategy.seconds(proposal.point) > deadline - time.monotonic():
                 deadline = self.context.deadline - reserve
                 proposal = self.strategy.ask(deadline - time.monotonic())
-            trial = runner.run(len(self.trials) + 1, proposal, self._lead(), deadline) if proposal else None
+            trial = self._runner.run(len(self.trials) + 1, proposal, self._lead(), deadline) if proposal else None
             if trial is None:
                 self.notes.append("The time ran out with candidates untried. `--resume` goes on from here.")
                 return False
@@ -135,7 +154,7 @@ class _Search:
     def _reserve(self, point: Point) -> float:
         """Once there is a gain to lose, enough pairs to show it through the noise."""
         pairs = timing.pairs_to_show(self._lead(), self.diagnosis.noise) if self._finalists() else min(timing.LOOKS)
-        return confirmation_seconds(self.diagnosis, pairs) * (1.5 if self._starts_slowly(point) else 1)
+        return confirmation_seconds(self.diagnosis, pairs) * (1.7 if self._starts_slowly(point) else 1)
 
     def _starts_slowly(self, point: Point) -> bool:
         return any(d.slow_start and d.name in point for d in self.strategy.beliefs.problem.space.dimensions)
@@ -160,27 +179,31 @@ class _Search:
         return False
 
     def _confirm_the_best(self) -> Outcome:
-        """The next leader gets its turn only after a failed check or too slow a start, never after a poor speedup.
+        """The next leader gets its turn only after a failure or too slow a start, never after a poor speedup.
         So the interval needs no correction for the choice.
         """
         too_slow: list[Point] = []
-        try:
-            for _ in range(_MOST_FINALISTS):
-                left = (p for p in self._finalists() if p not in too_slow and not (too_slow and self._starts_slowly(p)))
-                if (point := next(left, None)) is None:
-                    break
-                trial = self._trial_of(point)
-                self.context.progress.expect(confirmation_seconds(self.diagnosis))
+        for _ in range(_MOST_FINALISTS):
+            left = (p for p in self._finalists() if p not in too_slow and not (too_slow and self._starts_slowly(p)))
+            if (point := next(left, None)) is None:
+                break
+            trial = self._trial_of(point).model_copy()
+            self.context.progress.expect(self._reserve(point))
+            try:
                 verdict = self.workload.verify_finalist(self._variant(point), self._reserve(point))
-                if not reject_unless_same(trial, verdict) and (outcome := self._confirm(point, trial)):
+                if not self._runner.reject_unless_same(trial, verdict) and (outcome := self._confirm(point, trial)):
                     return outcome
-                if trial.fate == "ran":
-                    too_slow.append(point)
-                else:
-                    self._record(trial)
-        except LaunchFailed as failure:
-            self.notes.append(f"The best candidate was not confirmed: a run {failure.summary}. `--resume` tries again.")
-            return _no_gain(self.context, complete=False)
+            except LaunchFailed as failure:
+                self._runner.attribute(trial, failure)
+                if failure.cause == "out_of_time" or trial.fate == "machine_fault":
+                    why = f"a run {failure.summary}. `--resume` tries again"
+                    self.notes.append(f"The best candidate was not confirmed: {why}.")
+                    return _no_gain(self.context, complete=False)
+            if trial.fate == "ran":
+                too_slow.append(point)
+            else:
+                self.trials[trial.number - 1] = trial
+                self._record(trial)
         return _no_gain(self.context, complete=True)
 
     def _confirm(self, point: Point, trial: Trial) -> Outcome | None:
@@ -188,11 +211,12 @@ class _Search:
         confirmation = self.workload.confirm(candidate)
         speedup, measurement = confirmation.speedup, confirmation.measurement
         best = f"The best candidate ({trial.label})"
-        if reject_unless_same(trial, confirmation.verdict):
+        if self._runner.reject_unless_same(trial, confirmation.verdict):
             return None
         if speedup is None or measurement is None:
             self.notes.append(f"{best} was not confirmed before the time ran out. `--resume` goes on from here.")
             return _no_gain(self.context, complete=False)
+        self.timed.append(trial.settings)
         if speedup.speed != "faster":
             more = "" if confirmation.settled else " `--resume` adds more pairs."
             self.notes.append(

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from outpace.job import variant
 from outpace.job.spec import Job
-from outpace.journal.records import Trial
+from outpace.journal.records import Options, Trial
+from outpace.run import triage
 from outpace.run.failure import LaunchFailed
-from outpace.run.triage import Cause
+from outpace.run.triage import Cause, Reading
 from outpace.search.results import Fate
 from outpace.search.strategy import Proposal
 from outpace.units import size
@@ -24,7 +25,7 @@ class Trials:
     context: Context
     workload: Workload
     job: Job
-    cap_bytes: int | None
+    options: Options
     on_cpu: bool
 
     def run(self, number: int, proposal: Proposal, lead: float, deadline: float) -> Trial | None:
@@ -32,15 +33,18 @@ class Trials:
         started, settings = time.monotonic(), self.job.completed(proposal.point) or {}
         for attempt in range(_ATTEMPTS):
             trial = Trial(number=number, settings=settings, status="no_gain", reason=proposal.reason)
+            trial.terms = self.options.terms
             self.context.progress.doing(f"trial {number}{' again' * bool(attempt)}: {trial.label}")
             try:
                 self._measure(trial, lead, deadline)
             except LaunchFailed as failure:
                 if failure.cause == "out_of_time":
                     return None
-                self._attribute(trial, failure)
+                self.attribute(trial, failure)
             if trial.fate != "machine_fault":
                 break
+        else:
+            trial.fate = "unknown" if self._baseline_runs(deadline) else "machine_fault"
         trial.seconds = time.monotonic() - started
         return trial
 
@@ -48,37 +52,47 @@ class Trials:
         candidate = variant.build(self.context.workspace.project, self.job, trial.settings)
         screening = self.workload.screen(candidate, lead, deadline)
         trial.speedup, trial.peak_bytes, trial.verified = screening.speedup, screening.peak_bytes, screening.looks_same
-        if self.cap_bytes and screening.peak_bytes > self.cap_bytes:
+        if (cap := self.options.memory_cap_bytes) and screening.peak_bytes > cap:
             trial.status, trial.fate = "failed", "out_of_memory"
             trial.detail = f"its peak of {size(screening.peak_bytes)} is over the cap"
         elif screening.speedup > lead:
             trial.status = "kept"
             if not screening.looks_same:
-                reject_unless_same(trial, self.workload.verify(candidate))
+                self.reject_unless_same(trial, self.workload.verify(candidate))
 
-    def _attribute(self, trial: Trial, failure: LaunchFailed) -> None:
-        reading = failure.reading
-        trial.status, trial.detail, trial.cause = "failed", failure.summary, reading.cause
-        trial.speedup = trial.peak_bytes = None
+    def _baseline_runs(self, deadline: float) -> bool:
+        try:
+            self.workload.screen(variant.build(self.context.workspace.project, self.job, {}), 1.0, deadline)
+        except LaunchFailed:
+            return False
+        return True
+
+    def attribute(self, trial: Trial, failure: LaunchFailed) -> None:
+        trial.status, trial.detail = "failed", failure.summary
         baseline = variant.build(self.context.workspace.project, self.job, {})
-        if reading.machine_fault or failure.variant_key == baseline.key:
-            trial.fate = "machine_fault"
-        elif reading.cause == "host_oom":  # the memory model is of the device that computes
-            trial.fate = "out_of_memory" if self.on_cpu else "unknown"
+        if failure.reading.machine_fault or failure.variant_key == baseline.key:
+            trial.fate, trial.speedup = "machine_fault", None
         else:
-            trial.fate = "unknown" if failure.cause == "hung" else _FATES.get(reading.cause, "broken")
+            self._blame(trial, failure.reading, "unknown" if failure.cause == "hung" else "broken")
+
+    def reject_unless_same(self, trial: Trial, verdict: Verdict) -> bool:
+        trial.verified = True
+        if verdict.result != "same":
+            trial.status, trial.detail, trial.fate = verdict.result, verdict.reason, "wrong"
+            trial.terms = self.options.terms
+            if {check.name for check in verdict.checks if check.blocks} == {"memory"}:
+                trial.fate, trial.peak_bytes = "out_of_memory", None  # it fitted only in its short trial
+            elif verdict.result == "failed":
+                self._blame(trial, triage.read(verdict.reason), "wrong")
+        return verdict.result != "same"
+
+    def _blame(self, trial: Trial, reading: Reading, otherwise: Fate) -> None:
+        trial.cause, trial.fate = reading.cause, _FATES.get(reading.cause, otherwise)
+        trial.speedup = trial.peak_bytes = None
+        if reading.cause == "host_oom":  # the memory model is of the device that computes
+            trial.fate = "out_of_memory" if self.on_cpu else "unknown"
         if trial.fate == "out_of_memory":
             asked = (reading.allocated_bytes or 0) + (reading.requested_bytes or 0)
-            trial.needed_bytes = max(asked, reading.capacity_bytes or 0, (self.on_cpu and self.cap_bytes) or 0) or None
-            trial.detail = "ran out of memory" + f", asking for {size(asked)}" * bool(reading.allocated_bytes)
-
-
-def reject_unless_same(trial: Trial, verdict: Verdict) -> bool:
-    trial.verified = True
-    if verdict.result != "same":
-        failed = {check.name for check in verdict.checks if check.blocks}
-        trial.status, trial.detail = verdict.result, verdict.reason
-        trial.fate = "out_of_memory" if failed == {"memory"} else "wrong"
-        if failed == {"memory"}:  # it fitted in its short trial, but not for longer
-            trial.peak_bytes = None
-    return verdict.result != "same"
+            cap = self.options.memory_cap_bytes if self.on_cpu else None
+            trial.needed_bytes = max(asked, reading.capacity_bytes or 0, cap or 0) or None
+            trial.detail = "ran out of memory" + f", needing {size(asked)}" * bool(reading.allocated_bytes)

@@ -69,6 +69,8 @@ class Collector:
             except LaunchFailed as failure:
                 if variant.key == self._baseline.key or failure.cause in ("out_of_time", "missing"):
                     raise
+                if failure.reading.machine_fault:  # not stored, since it says nothing of the candidate
+                    raise
                 return Audit(failure=failure.summary)
 
         activity = "measuring the tolerances" if perturbation else f"auditing {self._whose(variant)}"
