@@ -110,11 +110,13 @@ def test_a_space_too_large_to_list_is_searched_within_its_conditions():
     settings = {f"s{i}": {"env": f"S{i}", "current": 0, "values": [1, 2]} for i in range(30)}
     settings["s1"]["when"] = {"s0": 2}
     space = Space(dimensions(Job.model_validate({"settings": settings}), Options()))
-    search, tried = run(Problem(space), additive(s3=1.4, s7=0.6, s9=1.3), 30)
+    job = additive(s3=1.4, s7=0.6, s9=1.3)
+    searches = [run(Problem(space), job, 30, seed) for seed in range(5)]
+    tried = [point for _, points in searches for point in points]
     assert space.all_rows is None
     assert any("s1" in point for point in tried)
     assert all(point.get("s0") == 2 for point in tried if "s1" in point)
-    assert set(search.leaders()[0]) & {"s3", "s7", "s9"} == {"s3", "s9"}
+    assert np.median([job(search.leaders()[0]).speed for search, _ in searches]) == pytest.approx(1.4 * 1.3)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Other searchers, with 4 start-up trials. A proposal moves to the nearest untried row, and a failure scores 0."""
 
 import logging
+import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -62,24 +63,32 @@ def optuna_gp(task, seed):
 
 
 def smac3(task, seed):
-    from ConfigSpace import ConfigurationSpace
+    os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # its forest's threads would spend most of the time asleep
+    from ConfigSpace import Configuration, ConfigurationSpace
     from smac import HyperparameterOptimizationFacade as Facade
     from smac import Scenario
-    from smac.acquisition.maximizer import LocalAndSortedRandomSearch
+    from smac.acquisition.maximizer import AbstractAcquisitionMaximizer
     from smac.runhistory import TrialValue
 
     warnings.simplefilter("ignore")
     grid = Grid(task)
     space = ConfigurationSpace({name: (0, top) for name, top in grid.tops.items()}, seed=seed)
+    rows = [Configuration(space, dict(zip(grid.tops, map(int, ranks), strict=True))) for ranks in grid.ranks]
+
+    class EveryRow(AbstractAcquisitionMaximizer):
+        """Exact, in place of its local search."""
+
+        def _maximize(self, previous_configs, n_points):
+            untried = [row for index, row in enumerate(rows) if index not in grid.tried]
+            return self._sort_by_acquisition_value(untried)[:50]
+
     with tempfile.TemporaryDirectory() as folder:
         scenario = Scenario(space, deterministic=True, n_trials=TRIALS, seed=seed, output_directory=Path(folder))
         search = Facade(
             scenario,
             initial_design=Facade.get_initial_design(scenario, n_configs=4),
             config_selector=Facade.get_config_selector(scenario, retrain_after=1),
-            acquisition_maximizer=LocalAndSortedRandomSearch(
-                space, challengers=500, local_search_iterations=3, seed=seed
-            ),
+            acquisition_maximizer=EveryRow(space, seed=seed),
             logging_level=logging.ERROR,
         )
         while grid.goes_on:

@@ -38,7 +38,7 @@ def searchers(tasks, seeds, parts):
         yield "with experience, but no start from it", partial(experienced, without=["experience_start"])
         yield "with experience turned upside down", partial(experienced, change=measure.upside_down)
         yield "with the prior reversed", partial(outpace, prior=measure.backwards)
-    if "ablation" in parts:
+    if "ablation" in parts and tasks[0].profile.parameters:
         yield "without the prior", partial(outpace, prior=measure.blank)
         yield "reversed prior, without calibration", partial(outpace, prior=measure.backwards, without=["calibration"])
         for part in PARTS:

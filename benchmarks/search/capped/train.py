@@ -1,4 +1,7 @@
-"""A model with large activations and a large vocabulary. torch refuses an optimizer that is both fused and foreach."""
+"""A model with large activations and a large vocabulary. torch refuses an optimizer that is both fused and foreach.
+
+Run it with MALLOC_MMAP_THRESHOLD_=1000000, so that its resident memory follows its tensors, as a GPU's peak does.
+"""
 
 import argparse
 
