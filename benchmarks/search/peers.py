@@ -1,7 +1,6 @@
 """Other searchers, with 4 start-up trials. A proposal moves to the nearest untried row, and a failure scores 0."""
 
 import logging
-import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -63,7 +62,6 @@ def optuna_gp(task, seed):
 
 
 def smac3(task, seed):
-    os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # its forest's threads would spend most of the time asleep
     from ConfigSpace import Configuration, ConfigurationSpace
     from smac import HyperparameterOptimizationFacade as Facade
     from smac import Scenario
@@ -84,8 +82,11 @@ def smac3(task, seed):
 
     with tempfile.TemporaryDirectory() as folder:
         scenario = Scenario(space, deterministic=True, n_trials=TRIALS, seed=seed, output_directory=Path(folder))
+        model = Facade.get_model(scenario)
+        model._rf_opts["n_jobs"] = 1  # its threads would spend most of the time asleep
         search = Facade(
             scenario,
+            model=model,
             initial_design=Facade.get_initial_design(scenario, n_configs=4),
             config_selector=Facade.get_config_selector(scenario, retrain_after=1),
             acquisition_maximizer=EveryRow(space, seed=seed),

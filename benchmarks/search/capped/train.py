@@ -16,19 +16,19 @@ parser.add_argument("--chunked-loss", action="store_true")
 parser.add_argument("--fused", action="store_true")
 parser.add_argument("--foreach", action="store_true")
 args = parser.parse_args()
-VOCABULARY, WIDTH = 10240, 128
+VOCABULARY, WIDTH = 8192, 384
 
 
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.embedding, self.head = (
-            nn.Embedding(VOCABULARY, WIDTH),
+            nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, WIDTH)),
             nn.Sequential(nn.Linear(WIDTH, 16), nn.Linear(16, VOCABULARY)),
         )
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.Linear(WIDTH, 1024), nn.GELU(), nn.LayerNorm(1024), nn.SiLU(), nn.Linear(1024, WIDTH))
-            for _ in range(10)
+            for _ in range(8)
         )
 
     def summed_loss(self, hidden, targets):
@@ -47,7 +47,7 @@ class Model(nn.Module):
 model = Model()
 optimizer = torch.optim.AdamW(model.parameters(), fused=args.fused or None, foreach=args.foreach or None)
 for _ in range(10_000):
-    text = torch.randint(VOCABULARY, (16, 129))
+    text = torch.randint(VOCABULARY, (8, 129))
     model(text[:, :-1], text[:, 1:]).backward()
     optimizer.step()
     optimizer.zero_grad()
