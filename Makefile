@@ -32,7 +32,7 @@ bench-corpus: setup
 	"$(BIN)/python" benchmarks/corpus/run.py --bf16
 
 bench-calibration: setup
-	"$(BIN)/python" benchmarks/calibration.py "$$(mktemp)" --quiet 30 --loaded 30 --steps 11
+	"$(BIN)/python" benchmarks/calibration.py "$$(mktemp)" --quiet 30 --loaded 30 --steps 11 --time 24s
 	"$(BIN)/python" benchmarks/calibration.py "$$(mktemp)" --planted 10
 
 # SWEEPS is a folder of CSV tables: see docs/benchmarks.md.

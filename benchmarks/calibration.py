@@ -2,7 +2,7 @@
 
 Every comparison is appended to RECORD, and the summary counts all that the file holds.
 
-    python benchmarks/calibration.py RECORD.jsonl --quiet 30 --loaded 30 --steps 11
+    python benchmarks/calibration.py RECORD.jsonl --quiet 30 --loaded 30 --steps 11 --time 24s
     python benchmarks/calibration.py RECORD.jsonl --planted 10
 """
 

@@ -66,6 +66,13 @@ def test_a_fast_setting_gets_the_saver_that_it_needs_and_only_the_pair_is_banned
     assert next(gain.low < 1.12 < gain.high for gain in found.gains if gain.name == "left")
 
 
+@pytest.mark.parametrize("gain", [1.1, 2, 8])
+def test_the_reported_gain_of_a_setting_covers_the_truth(gain):
+    search, _ = run(retrieval.problem(PROFILE, space_of(a=[0, 1], b=[0, 1])), additive(a=gain), 3)
+    (found,) = findings(search.beliefs, {"a": 1}).gains
+    assert gain / 1.25 < found.low < gain < found.high < gain * 1.25
+
+
 def test_a_prior_that_is_wrong_loses_its_weight():
     space = space_of(compile=[0, 1], flash=[0, 1], recompute=[1, 0], offload=[0, 1], channels_last=[0, 1])
     job = additive(compile=0.8, flash=0.85, recompute=0.8, offload=1.3, channels_last=0.9)

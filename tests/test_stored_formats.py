@@ -21,7 +21,11 @@ def test_a_journal_of_format_1_opens_whole(project):
     shutil.copy(SAMPLES / "journal-1.sqlite", project.folder / ".outpace/journal.sqlite")
     report = project.outpace("report", "--json").json
     assert (report["result"], report["speed"], report["changes"][0]["name"]) == ("same", "faster", "delay")
-    assert [trial["status"] for trial in project.outpace("status", "--json").json["trials"]] == ["failed", "kept"]
+    assert [trial["status"] for trial in project.outpace("status", "--json").json["trials"]] == [
+        "failed",
+        "failed",
+        "kept",
+    ]
     assert project.outpace("report", "--recheck", "--json").json["holds"]
 
 

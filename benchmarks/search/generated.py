@@ -58,7 +58,7 @@ def search(part, seed):
     """The true share of the best of the trial that the search would pick."""
     job = Job(seed)
     problem = Problem(
-        job.space, conditions=Conditions(job.capacity, NOISE), trial_seconds=TRIAL_SECONDS, without={part}
+        job.space, conditions=Conditions(job.capacity, NOISE, True), trial_seconds=TRIAL_SECONDS, without={part}
     )
     strategy, shares, spent, failed = Search(problem, TRIALS, seed, WORTH_A_TRIAL), [1 / job.best], [0.0], 0
     strategy.tell({}, Result(speed=1, peak_bytes=GIB))

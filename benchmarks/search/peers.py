@@ -83,7 +83,7 @@ def smac3(task, seed):
     with tempfile.TemporaryDirectory() as folder:
         scenario = Scenario(space, deterministic=True, n_trials=TRIALS, seed=seed, output_directory=Path(folder))
         model = Facade.get_model(scenario)
-        model._rf_opts["n_jobs"] = 1  # its threads would spend most of the time asleep
+        model._rf_opts |= {"n_jobs": 1, "max_leaf_nodes": None}  # the same forest, without waiting and allocating
         search = Facade(
             scenario,
             model=model,

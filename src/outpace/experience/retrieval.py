@@ -56,7 +56,7 @@ def similarity(profile: Profile, keys: set[str], entry: Entry) -> float:
 
 
 def _conditions(profile: Profile) -> Conditions:
-    return Conditions(profile.capacity_bytes, max(profile.noise, 0.01))
+    return Conditions(profile.capacity_bytes, max(profile.noise, 0.01), has_baseline=bool(profile.peak_bytes))
 
 
 def _source(study: Study, rating: float, most: int) -> Source:

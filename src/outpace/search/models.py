@@ -31,6 +31,8 @@ class Conditions:
     capacity_bytes: int | None = None
     noise: float = 0.02
     """The relative deviation of one trial's speed."""
+    has_baseline: bool = False
+    """The first result is a baseline's."""
 
 
 def no_prior(columns: Columns) -> Guess:
@@ -65,7 +67,9 @@ class Models:
         if "memory" in without:
             self._capacity = None
         fates = np.array([result.fate for result in results], dtype=str)
-        self.readings: dict[Quantity, Readings] = {"time": reading.time_readings(results, conditions.noise)}
+        self.readings: dict[Quantity, Readings] = {
+            "time": reading.time_readings(results, conditions.noise, conditions.has_baseline)
+        }
 
         def fit(quantity: Quantity) -> Regression:
             calibrated = quantity == "time" and "calibration" not in without

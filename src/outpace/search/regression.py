@@ -10,7 +10,7 @@ from outpace.search.gaussian import Posterior, Readings
 from outpace.search.kernel import Kernel
 from outpace.search.space import Array, Rows
 
-SCALES = (0.35, 0.6, 1.0, 1.7, 3.0, 5.0)
+SCALES = (0.35, 0.6, 1.0, 1.7, 3.0, 5.0, 14.0)
 _NOISES = {1.0: 0.65, 2.5: 0.35}
 _TRUST = 0.75
 """The chance, before any trial, that a piece of advice is about right."""

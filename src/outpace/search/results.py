@@ -34,11 +34,12 @@ def log_gib(count_bytes: float) -> float:
     return math.log(count_bytes / 2**30)
 
 
-def time_readings(results: Sequence[Result], noise: float) -> Readings:
+def time_readings(results: Sequence[Result], noise: float, has_baseline: bool) -> Readings:
     """Of the log of the time. A slow point tells mostly that it is slow, so it is not fitted closely."""
     rows = [row for row, result in enumerate(results) if result.speed and result.fate in ("ran", "out_of_memory")]
     values = -np.log([results[row].speed or 1.0 for row in rows])
-    return Readings.of(rows, values, 0, np.hypot(noise, _SLOW_NOISE * (values - values.min(initial=np.inf))))
+    slowness = np.maximum(values - (values[:1].sum() if has_baseline else values.min(initial=np.inf)), 0)
+    return Readings.of(rows, values, 0, np.hypot(noise, _SLOW_NOISE * slowness))
 
 
 def memory_readings(results: Sequence[Result], capacity_bytes: int | None, blamed: NDArray[np.bool_]) -> Readings:
