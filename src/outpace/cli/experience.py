@@ -47,10 +47,12 @@ def show(study: Annotated[str, typer.Argument(help=_STUDY)], as_json: common.Jso
     facts = found.profile.model_dump(exclude_defaults=True, exclude={"phase_shares", "noise"})
     if facts:
         terminal.print_rows(out, [(name, str(value)) for name, value in facts.items()])
-    rows = [("Result", "Peak", " ".join(found.keys))]
+    rows = [("Result", "Peak", "Settings")]
     for record in sorted(found.records, key=lambda r: (r.result.fate != "ran", -(r.result.speed or 0)))[:20]:
-        result, settings = record.result, " ".join(str(record.settings.get(key, "-")) for key in found.keys)
-        outcome = f"{result.speed or 0:.4g}" if result.fate == "ran" else record.cause or result.fate
+        result = record.result
+        settings = " ".join(f"{key}={value}".removesuffix(".0") for key, value in record.settings.items())
+        failure = record.cause if record.cause not in ("", "unknown") else result.fate
+        outcome = f"{result.speed or 0:.4g}" if result.fate == "ran" else failure
         rows.append((outcome, size(result.peak_bytes) if result.peak_bytes else "", settings))
     out.print()
     terminal.print_rows(out, rows)

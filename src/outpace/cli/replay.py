@@ -35,9 +35,9 @@ def replay(
         return
     out = terminal.console()
     out.print(f"{share:.1%} of the best of {count(len(speeds), 'row')}, after {count(len(tried), 'trial')}.")
-    rows = [("Row", "Result", redact(" ".join(d.name for d in chosen.space.dimensions)))]
+    rows = [("Row", "Result", "Settings")]
     for row in tried:
-        settings = " ".join(str(chosen.points[row].get(d.name, "-")) for d in chosen.space.dimensions)
+        settings = " ".join(f"{name}={value}" for name, value in chosen.points[row].items())
         failure = "oom" if chosen.results[row].fate == "out_of_memory" else "failed"
         rows.append((str(row), f"{speeds[row] / max(speeds):.1%}" if speeds[row] else failure, redact(settings)))
     terminal.print_rows(out, rows)

@@ -20,7 +20,7 @@ class _Export(BaseModel):
 
 def text(studies: list[Study]) -> str:
     """One study a line, so that a file in git merges well."""
-    lines = ",\n".join(study.model_dump_json(exclude_defaults=True) for study in studies)
+    lines = ",\n".join(json.dumps(study.model_dump(mode="json", exclude_defaults=True)) for study in studies)
     return f'{{"format": {FORMAT}, "studies": [\n{lines}\n]}}\n'
 
 

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from outpace.errors import OutpaceError
 _MOST_BYTES = 256 << 20
 _MOST_BEFORE_HEADER = 30
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", re.I)
-_GROUPING = re.compile(r"(?<=\d)[ '\u2019\u202f\u2009](?=\d{3})")
+_GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3})")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def read_text(path: Path) -> str:
 
 def read(name: str, text: str, is_header: Callable[[list[str]], bool], wanted: str) -> Sheet:
     """Lines before the header, such as a title, are skipped. `wanted` describes the header."""
-    lines = io.StringIO(text.replace("\xa0", " ").rstrip("\x1a"), newline=None).readlines()
+    lines = io.StringIO(unicodedata.normalize("NFKC", text).rstrip("\x1a"), newline=None).readlines()
     filled = [index for index, line in enumerate(lines) if line.strip(' \t\n,;"')][:_MOST_BEFORE_HEADER]
     for start in filled:
         for delimiter in ",;\t|":

@@ -128,8 +128,10 @@ def _profile(sheet: Sheet, rows: _Rows) -> Profile:
     said = {column: next((line, row) for line, row in rows if row[column]) for column in agreed}
     fields: dict[str, Any] = {}
     for column, (name, unit) in _SIZES.items():
-        if column in said and (number := _positive(sheet, *said[column], column)):
-            fields[name] = max(1, round(number * unit))
+        cells = {row.get(column): (line, row) for line, row in reversed(rows)}
+        numbers = list(filter(None, {_positive(sheet, line, row, column) for line, row in cells.values()}))
+        if len(numbers) == 1:
+            fields[name] = max(1, round(numbers[0] * unit))
     others = [column for column in said if column not in _KNOWN and not column.startswith(_KNOB)]
     traits = {column: catalogue.word(column, said[column][1][column].casefold()) for column in others}
     device = said["device"][1]["device"].upper().replace("/", " ") if "device" in said else ""
