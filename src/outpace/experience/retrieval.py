@@ -16,7 +16,7 @@ from outpace.search.transfer import Source
 
 _MOST_STUDIES, _MOST_RECORDS = 8, 320
 _LEAST_SIMILARITY, _OF_THE_SAME_JOB = 0.25, 0.95
-_A_DOUBLING = {"parameters": 0.06, "devices": 0.06, "sequence_length": 0.04, "global_batch": 0.03}
+_A_DOUBLING = {"parameters": 0.1, "devices": 0.06, "sequence_length": 0.04, "global_batch": 0.03}
 _A_DIFFERENCE = {"device": 0.25, "dtype": 0.1, "stack": 0.1, "devices_per_node": 0.05, "versions": 0.03}
 
 
@@ -37,7 +37,10 @@ def problem(profile: Profile, space: Space, known: Iterable[Entry] = (), trial_s
     keys = set(space.vocabulary)
     rated = ((similarity(profile, keys, entry), entry) for entry in known)
     chosen = heapq.nlargest(_MOST_STUDIES, (p for p in rated if p[0] >= _LEAST_SIMILARITY), key=lambda pair: pair[0])
-    sources = [_source(entry.load(), rating, _MOST_RECORDS // len(chosen)) for rating, entry in chosen]
+    sources = []
+    for rating, entry in chosen:
+        kinship = [1.0 if other is entry else similarity(entry.profile, set(entry.keys), other) for _, other in chosen]
+        sources.append(_source(entry.load(), rating, kinship, _MOST_RECORDS // len(chosen)))
     return Problem(space, CataloguePrior(profile, space.vocabulary), _conditions(profile), sources, trial_seconds)
 
 
@@ -59,11 +62,12 @@ def _conditions(profile: Profile) -> Conditions:
     return Conditions(profile.capacity_bytes, max(profile.noise, 0.01), has_baseline=bool(profile.peak_bytes))
 
 
-def _source(study: Study, rating: float, most: int) -> Source:
+def _source(study: Study, rating: float, kinship: list[float], most: int) -> Source:
     records = _thinned(study.records, most)
     columns = {key: np.array([code(record.settings.get(key)) for record in records]) for key in study.keys}
     guess = CataloguePrior(study.profile, columns)(columns)
-    return Source(study.name, rating, columns, guess, [r.result for r in records], _conditions(study.profile))
+    results = [record.result for record in records]
+    return Source(study.name, rating, columns, guess, results, _conditions(study.profile), kinship)
 
 
 def _thinned(records: list[Record], most: int) -> list[Record]:

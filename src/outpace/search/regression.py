@@ -14,7 +14,7 @@ SCALES = (0.35, 0.6, 1.0, 1.7, 3.0, 5.0, 14.0)
 _NOISES = {1.0: 0.65, 2.5: 0.35}
 _TRUST = 0.75
 """The chance, before any trial, that a piece of advice is about right."""
-_WEIGHTS = {True: (1.0, 0.25), False: (0.0, 0.5)}
+_WEIGHTS = {True: (1.0, 0.25), False: (0.0, 0.8)}
 """The mean and deviation of the advice's coefficient, when it is trusted and when it is not."""
 
 

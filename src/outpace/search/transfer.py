@@ -14,6 +14,8 @@ from outpace.search.results import Result
 from outpace.search.space import UNSET, Array, Columns
 
 _DISAGREEMENT = 0.6
+_FADE = 4
+"""Bare effects of settings correlate by this power of the similarity."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Source:
     guess: Guess
     results: Sequence[Result]
     conditions: Conditions
+    kinship: Sequence[float]
+    """The same correlation with each source of the search. Sources that are alike count as one."""
 
     @property
     def winner(self) -> dict[str, float]:
@@ -43,15 +47,11 @@ class Transfer:
         designs: list[Design] = [design(self._kernel.encode(s.columns), s.guess) for s in sources]
         models = [Models(self._kernel, d, s.results, s.conditions) for d, s in zip(designs, sources, strict=True)]
         similarities = np.array([source.similarity for source in sources])
+        values, vectors = np.linalg.eigh([source.kinship for source in sources])
+        kinship = vectors * np.maximum(values, 0.02) @ vectors.T
         self._pools = {
-            quantity: _Pool(
-                self._kernel,
-                quantity,
-                [d[quantity] for d in designs],
-                [m.readings[quantity] for m in models],
-                similarities,
-            )
-            for quantity in SCALE
+            q: _Pool(self._kernel, q, [d[q] for d in designs], [m.readings[q] for m in models], similarities, kinship)
+            for q in SCALE
         }
 
     def guess(self, columns: Columns, prior: Guess) -> Guess:
@@ -60,10 +60,16 @@ class Transfer:
 
 
 class _Pool:
-    """One quantity over all sources. Each source's effects are this job's, times its similarity, plus its own."""
+    """One quantity over all sources. Corrections to the prior's own constants carry further than bare effects."""
 
     def __init__(
-        self, kernel: Kernel, quantity: Quantity, inputs: list[Inputs], readings: list[Readings], similarities: Array
+        self,
+        kernel: Kernel,
+        quantity: Quantity,
+        inputs: list[Inputs],
+        readings: list[Readings],
+        similarities: Array,
+        kinship: Array,
     ) -> None:
         read = [points[found.rows] for points, found in zip(inputs, readings, strict=True)]
         owner = np.concatenate([np.full(len(found.rows), index) for index, found in enumerate(readings)])
@@ -74,17 +80,20 @@ class _Pool:
         parts = (np.concatenate([getattr(found, part) for found in readings]) for part in ("values", "sides", "noise"))
         pooled = Readings.of(owner, *parts)
         same, shared = owner[:, None] == owner, similarities[owner]
-        correlation = np.where(same, 1.0, np.outer(shared, shared))
+        correlation = kinship[np.ix_(owner, owner)]
         offsets = same * np.array([points.advice[0].offset ** 2 for points in read])[owner]
         likeness, doubted = kernel(self._encoded, self._encoded), self._doubts @ self._doubts.T
 
         def covariance(factor: float) -> Array:
-            return np.asarray(correlation * ((SCALE[quantity] * factor) ** 2 * likeness + doubted) + offsets)
+            return np.asarray(
+                correlation**_FADE * (SCALE[quantity] * factor) ** 2 * likeness + correlation * doubted + offsets
+            )
 
         fits = {f: Posterior(mean, covariance(f), pooled) for f in (SCALES if quantity == "time" else (1.0,))}
         factor = max(fits, key=lambda f: fits[f].log_evidence - math.log(f) ** 2 / 2)
         self._scale = SCALE[quantity] * factor
         # The first column speaks for all sources together, and each further one for a source alone.
+        self._faded = shared ** (_FADE - 1)
         self._weights = np.zeros((len(owner), 1 + len(read)))
         self._weights[:, 0] = shared * fits[factor].weights
         whole = covariance(factor)
@@ -94,7 +103,7 @@ class _Pool:
             self._weights[own, 1 + index] = similarities[index] * alone.weights
 
     def advice(self, encoded: Array, prior: Advice) -> Advice:
-        cross = self._scale**2 * self._kernel(encoded, self._encoded) + prior.doubts @ self._doubts.T
+        cross = self._scale**2 * self._kernel(encoded, self._encoded) * self._faded + prior.doubts @ self._doubts.T
         said = cross @ self._weights
         # A coefficient for each source lets the trials here tell which of them to follow.
         return Advice(said[:, 0], _DISAGREEMENT * said[:, 1:] / math.sqrt(said.shape[1] - 1))
