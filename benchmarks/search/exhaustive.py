@@ -16,9 +16,9 @@ from outpace.journal.records import Options, Trial
 from outpace.report.progress import Display
 from outpace.run.failure import LaunchFailed
 from outpace.search.space import Space
-from outpace.stages import knowledge
 from outpace.stages.doctor import doctor
 from outpace.stages.init import job_for
+from outpace.stages.menu import Menu
 from outpace.stages.search import search
 from outpace.stages.session import open_session
 
@@ -27,10 +27,10 @@ REPEATS = 3
 
 def main(session):
     job = job_for(session, None)
-    context = session.begin("optimize", job, Options())
+    context = session.begin("optimize", job, Options(rewrites=False))
     workload, diagnosis = doctor(context)
     outcome = search(context, workload, diagnosis)
-    trials, space = context.run.all("trial", Trial), Space(knowledge.dimensions(job, Options()))
+    trials, space = context.run.all("trial", Trial), Space(Menu.of(session.project, context.run).dimensions)
 
     def speedup(settings):
         try:

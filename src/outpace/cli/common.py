@@ -55,7 +55,7 @@ def project() -> Path:
     return Path.cwd().resolve()
 
 
-def _parsed(flag: str, parse: Callable[[str], Parsed], text: str) -> Parsed:
+def parsed(flag: str, parse: Callable[[str], Parsed], text: str) -> Parsed:
     try:
         return parse(text)
     except ValueError as error:
@@ -70,7 +70,7 @@ def given_options(
     for name in waive or []:
         if name not in NAMES:
             raise OutpaceError(f"--waive takes the name of a check, not {name!r}.", f"They are: {', '.join(NAMES)}.")
-    cap = _parsed("--memory-cap", units.parse_bytes, memory_cap) if memory_cap else None
+    cap = parsed("--memory-cap", units.parse_bytes, memory_cap) if memory_cap else None
     options = {"allow": allow and allow.value, "memory_cap_bytes": cap, "waived": waive or None, **more}
     return {name: value for name, value in options.items() if value is not None}
 
@@ -80,7 +80,7 @@ def session(time: str, isolation: IsolationName) -> Iterator["Session"]:
     from outpace.report.progress import Display
     from outpace.stages.session import open_session
 
-    seconds = _parsed("--time", units.parse_seconds, time)
+    seconds = parsed("--time", units.parse_seconds, time)
     with Display(seconds).shown() as display:
 
         def consents(warning: str) -> bool:

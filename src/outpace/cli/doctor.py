@@ -1,33 +1,51 @@
-from outpace.cli import common
+from outpace.cli import common, patching
 from outpace.units import count, duration
 
 
 def doctor(
     words: common.Words = None,
     time: common.Time = common.DEFAULT_TIME,
+    memory_cap: common.MemoryCap = None,
+    allow: common.Allow = None,
     waive: common.Waive = None,
+    instruction: patching.Instruction = None,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
 ) -> None:
     """Run the baseline: where its time goes, whether it repeats, and what a search will cost."""
+    from outpace.diagnose.profile import Profile
     from outpace.job.command import Command
     from outpace.journal.records import Options
-    from outpace.report import terminal, view
+    from outpace.report import profile_text, terminal, view
+    from outpace.stages import campaign, init, instruct
     from outpace.stages import doctor as stage
-    from outpace.stages import init, knowledge, search
+    from outpace.stages.menu import Menu
 
-    options = Options(**common.given_options(waive=waive))
+    options = Options(**common.given_options(allow, memory_cap, waive))
     with common.session(time, isolation) as session:
-        job = init.job_for(session, Command.from_words(words) if words else None)
-        _, diagnosis = stage.doctor(session.begin("optimize", job, options))
-    trials = knowledge.planned_trials(job, options)
-    seconds = trials * diagnosis.trial_seconds + search.confirmation_seconds(diagnosis) if trials else 0.0
+        context = session.begin(
+            "optimize", init.job_for(session, Command.from_words(words) if words else None), options
+        )
+        instruct.instruct(context, instruction, None)
+        _, diagnosis = stage.doctor(context)
+        menu, profile = Menu.of(session.project, context.run), context.run.get("profile", Profile)
+    trials = menu.planned_trials
+    seconds = trials * diagnosis.trial_seconds + campaign.confirmation_seconds(diagnosis) if trials else 0.0
     if as_json:
-        cost = {"trials": trials, "seconds": seconds}
-        common.print_json(**diagnosis.model_dump(mode="json"), isolation=session.workspace.isolation, search=cost)
+        common.print_json(
+            **diagnosis.model_dump(mode="json"),
+            isolation=session.workspace.isolation,
+            search={"trials": trials, "seconds": seconds},
+            profile=profile and profile.as_json(),
+            editable=list(menu.texts),
+            choices=menu.described,
+            restrictions=menu.options.restrictions.described,
+        )
         return
     out = terminal.console()
     out.print("The job can be observed and judged.", style="bold green")
-    compiling = ", plus compile time" if any(setting.slow_start for setting in job.settings.values()) else ""
+    compiling = ", plus compile time" if any(dimension.slow_start for dimension in menu.dimensions) else ""
     out.print(f"`outpace search` will make about {count(trials, 'trial')} in {duration(seconds)}{compiling}.\n")
     terminal.print_rows(out, [*view.diagnosis_rows(diagnosis), ("Isolation", session.workspace.isolation)])
+    tables = profile_text.tables(profile, 0) if profile else {}
+    terminal.print_tables(out, {heading: tables[heading] for heading in ("Findings", "Hot spots") if heading in tables})

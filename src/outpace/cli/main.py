@@ -1,5 +1,6 @@
 """The `outpace` command. Each command imports its stage when it runs, so that `--help` stays quick."""
 
+import functools
 import io
 import json
 import signal
@@ -8,25 +9,38 @@ from typing import Annotated
 
 import typer
 
-from outpace.cli import apply, compare, doctor, experience, init, optimize, replay, report, search, status, triage
+from outpace.cli import (
+    apply,
+    compare,
+    doctor,
+    experience,
+    init,
+    mcp,
+    optimize,
+    patterns,
+    profile,
+    replay,
+    report,
+    status,
+    submit,
+    triage,
+)
 from outpace.errors import OutpaceError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
-for command in (
-    optimize.optimize,
-    init.init,
-    doctor.doctor,
-    search.search,
-    report.report,
-    apply.apply,
-    compare.compare,
-    status.status,
-):
-    # Whatever follows the job's first word is the job's, even without `--`.
-    app.command(context_settings={"allow_interspersed_args": False})(command)
-app.command()(triage.triage)
-app.command()(replay.replay)
+# Whatever follows the job's first word is the job's, even without `--`.
+_with_a_job = functools.partial(app.command, context_settings={"allow_interspersed_args": False})
+for command in (optimize.optimize, init.init, doctor.doctor):
+    _with_a_job()(command)
+_with_a_job("search", help="Try the settings and rewrites of outpace.yaml's job, and confirm the best.")(
+    optimize.optimize
+)
+for other in (report.report, apply.apply, compare.compare, profile.profile, status.status):
+    _with_a_job()(other)
+for plain in (submit.submit, mcp.mcp, triage.triage, replay.replay):
+    app.command()(plain)
 app.add_typer(experience.app, name="experience")
+app.add_typer(patterns.app, name="patterns")
 
 
 def _print_version(wanted: bool) -> None:

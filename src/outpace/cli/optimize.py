@@ -1,9 +1,12 @@
+"""`optimize`, and `search`, which takes the same options."""
+
 import typer
 
-from outpace.cli import common
+from outpace.cli import common, patching
 
 
 def optimize(
+    context: typer.Context,
     words: common.Words = None,
     trials: common.Trials = None,
     time: common.Time = common.DEFAULT_TIME,
@@ -12,14 +15,34 @@ def optimize(
     waive: common.Waive = None,
     run_length: common.RunLength = None,
     resume: common.Resume = False,
+    instruction: patching.Instruction = None,
+    no_rewrites: patching.NoRewrites = False,
+    model: patching.ModelName = None,
+    model_url: patching.ModelUrl = None,
+    model_tokens: patching.ModelTokens = None,
+    model_cost: patching.ModelCost = None,
+    model_timeout: patching.ModelTimeout = None,
+    reply_tokens: patching.ReplyTokens = None,
+    patches: patching.Patches = None,
+    trust_patches: patching.TrustPatches = False,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
 ) -> None:
-    """Find a faster configuration: init, doctor, search and report in one. Leaves your files alone."""
+    """Find a faster configuration and patch: init, doctor, search and report in one. Leaves your files alone."""
     from outpace.job.command import Command
     from outpace.stages import optimize as stage
 
     given = common.given_options(allow, memory_cap, waive, trials=trials, run_length=run_length)
+    budgets = {
+        "most_tokens": model_tokens,
+        "most_dollars": model_cost,
+        "reply_tokens": reply_tokens,
+        "patches": patches,
+    }
+    given |= patching.given_options(model, model_url, model_timeout, no_rewrites, trust_patches, **budgets)
     with common.session(time, isolation) as session:
-        run = stage.optimize(session, Command.from_words(words) if words else None, given, resume)
+        if context.info_name == "search" and not resume and not words:
+            run = stage.search_after_doctor(session, given, instruction)
+        else:
+            run = stage.optimize(session, Command.from_words(words) if words else None, given, resume, instruction)
         raise typer.Exit(common.show_report(run, as_json))

@@ -98,9 +98,13 @@ class Bank:
             self._database.executemany("DELETE FROM studies WHERE id = ?", [(study_id,) for study_id in ids])
 
 
+def home() -> Path:
+    chosen = os.environ.get("OUTPACE_HOME")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_data_path("outpace")
+
+
 def location() -> Path:
-    home = os.environ.get("OUTPACE_HOME")
-    return (Path(home).expanduser() if home else platformdirs.user_data_path("outpace")) / "experience.sqlite"
+    return home() / "experience.sqlite"
 
 
 @contextlib.contextmanager

@@ -46,6 +46,13 @@ keep_freed_memory:
   memory: 1.1
   devices: cpu
   libc: glibc
+expandable_segments:
+  area: memory
+  summary: CUDA's allocator grows its segments, and does not fragment over many fixed ones.
+  names: expandable_segments
+  variable: {PYTORCH_CUDA_ALLOC_CONF: "expandable_segments:True"}
+  time: 0.99
+  devices: accelerator
 
 data_parallel:
   area: parallelism
@@ -86,6 +93,13 @@ sequence_parallel:
   names: (use_)?seq(uence)?_parallel(ism)?
   memory: 0.9
 
+no_sync:
+  area: communication
+  summary: Reduce gradients only after an update's last micro-batch.
+  names: (use_)?no_sync
+  time: 0.4
+  phase: communication
+  ranks: 2
 find_unused_parameters:
   area: communication
   summary: DDP searches the graph for unused parameters after every forward pass.
@@ -142,6 +156,34 @@ compile:
   memory: 0.95
   try: true
   slow_start: true
+regional_compile:
+  area: kernels
+  summary: Compile each repeated block, which takes less time than the whole model.
+  names: (use_)?(regional_compil(e|ation)|compile_(blocks|layers))
+  time: 0.83
+  time_on_cpu: 0.9
+  memory: 0.95
+  slow_start: true
+native_norms:
+  area: kernels
+  summary: LayerNorm and RMSNorm in one kernel each.
+  names: (use_)?(fused|native)_(rms|layer)?_?norms?
+  time: 0.96
+  memory: 0.95
+native_activations:
+  area: kernels
+  summary: GELU and its like in one kernel each.
+  names: (use_)?(fused|native)_(gelu|activations?)
+  time: 0.95
+  memory: 0.9
+flex_attention:
+  area: kernels
+  summary: Attention that skips the blocks which a sparse mask rules out.
+  names: (use_)?flex(_att(n|ention))?
+  time: 0.85
+  memory: 0.85
+  slow_start: true
+  devices: accelerator
 fused_attention:
   area: kernels
   summary: Attention in one kernel, which never stores the scores.
@@ -202,6 +244,12 @@ pin_memory:
   time: 0.8
   phase: data
   try: true
+  devices: accelerator
+fewer_syncs:
+  area: host
+  summary: Read logged values from the device only when they are logged.
+  names: fewer_syncs
+  time: 0.97
   devices: accelerator
 threads:
   area: host

@@ -1,17 +1,18 @@
 """What the catalogue expects of a job's settings before any of them is tried."""
 
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from outpace.experience import layout
 from outpace.experience.catalogue import Mechanism, mechanisms
 from outpace.experience.study import Profile
-from outpace.search.models import Guess, no_prior
+from outpace.search.models import Guess, Prior, no_prior
 from outpace.search.regression import Advice
 from outpace.search.results import log_gib
-from outpace.search.space import Array, Columns
+from outpace.search.space import Array, Columns, Point, Space
 
 _USUAL_SHARE = 0.06
 _DOUBT = 0.5
@@ -59,6 +60,25 @@ class CataloguePrior:
         factor = (self.profile.on_cpu and mechanism.time_on_cpu) or mechanism.time
         share = self.profile.phase_shares.get(mechanism.phase, _USUAL_SHARE) if mechanism.phase else 1.0
         return math.log(1 - share + share * factor)
+
+
+class Advised:
+    """A prior, moved towards what the profile or a language model expects of single changes."""
+
+    def __init__(self, prior: Prior, space: Space, gains: list[tuple[Point, float, float]]) -> None:
+        """Each change comes with its speedup, and with how far that replaces what was expected before."""
+        self._prior = prior
+        self._shifts: dict[tuple[str, float], float] = defaultdict(float)
+        for change, gain, weight in gains:
+            columns = space.columns(space.rows([{}, change]))
+            before, after = prior(columns)["time"].mean
+            for moved in [(key, float(codes[1])) for key, codes in columns.items() if codes[0] != codes[1]]:
+                self._shifts[moved] += weight * (-math.log(gain) - (after - before + self._shifts[moved]))
+
+    def __call__(self, columns: Columns) -> Guess:
+        guess = self._prior(columns)
+        shift = sum(size * (columns[key] == value) for (key, value), size in self._shifts.items())
+        return guess | {"time": replace(guess["time"], mean=guess["time"].mean + shift)}
 
 
 def _amount(mechanism: Mechanism, codes: Array) -> Array:

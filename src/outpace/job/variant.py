@@ -2,12 +2,14 @@
 
 import difflib
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from outpace.errors import OutpaceError
 from outpace.job import config_files, flags, layout, shell
 from outpace.job.command import Command
+from outpace.job.patch import Patch, patched
 from outpace.job.spec import Choice, Job, Setting, Value
 from outpace.redaction import redact
 
@@ -17,6 +19,8 @@ class Variant:
     command: Command
     files: dict[str, bytes | None] = field(default_factory=dict)
     """New contents, by name inside the project. None removes a file."""
+    sealed: bool = False
+    """It holds code that a model wrote, and runs without keys, evidence or network."""
 
     @property
     def key(self) -> str:
@@ -36,10 +40,10 @@ def hashes(project: Path, names: list[str]) -> dict[str, str]:
     return {name: sha256(content_of(project / name)) for name in sorted(names)}
 
 
-def build(project: Path, job: Job, choice: Choice) -> Variant:
+def build(project: Path, job: Job, choice: Choice, patches: Sequence[Patch] = ()) -> Variant:
     command = job.launch
     words, environment = list(command.words), dict(command.environment)
-    texts: dict[str, str] = {}
+    texts = patched({name: layout.read_text(project / name) for patch in patches for name in patch.files}, patches)
     for name, value in choice.items():
         setting = job.settings[name]
         try:

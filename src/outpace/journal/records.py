@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from outpace.job.patch import Patch
+from outpace.job.restrictions import Restrictions
 from outpace.job.spec import Choice, Job, Value
 from outpace.search.findings import Findings
 from outpace.search.results import Fate
@@ -13,7 +15,32 @@ from outpace.verify.verdict import Check, Level, Result
 
 
 def label(settings: Choice, between: str = ", ") -> str:
-    return between.join(f"{name}={value}" if len(str(value)) < 24 else name for name, value in settings.items())
+    return between.join(
+        f"{name}={value}" if len(str(value)) < 24 and not name.startswith("patch:") else name
+        for name, value in settings.items()
+    )
+
+
+class ModelOptions(BaseModel):
+    name: str = ""
+    url: str | None = None
+    most_tokens: int = 500_000
+    most_dollars: float | None = None
+    reply_tokens: int = 8192
+    timeout_seconds: float = 300.0
+    patches: int = 4
+    """Ideas, without their repairs."""
+
+
+class Usage(BaseModel):
+    requests: int = 0
+    tokens: int = 0
+    dollars: float | None = None
+
+    def plus(self, other: "Usage") -> "Usage":
+        prices = [dollars for dollars in (self.dollars, other.dollars) if dollars is not None]
+        requests, tokens = self.requests + other.requests, self.tokens + other.tokens
+        return Usage(requests=requests, tokens=tokens, dollars=sum(prices) if prices else None)
 
 
 class Options(BaseModel):
@@ -23,6 +50,15 @@ class Options(BaseModel):
     trials: int = 16
     run_length: int | None = None
     steps: int | None = None
+    rewrites: bool = True
+    model: ModelOptions = ModelOptions()
+    trust_patches: bool = False
+    restrictions: Restrictions = Restrictions()
+
+    def narrowed(self) -> "Options":
+        """No flag loosens what an instruction has set."""
+        own = self.restrictions.joined(Restrictions(memory_cap_bytes=self.memory_cap_bytes, allow=self.allow))
+        return self.model_copy(update={"allow": own.allow, "memory_cap_bytes": own.memory_cap_bytes})
 
     @property
     def terms(self) -> str:
@@ -36,6 +72,33 @@ class Setup(BaseModel):
     outpace_version: str
     sources: dict[str, str]
     """The SHA-256 of each source and config file, when the run began."""
+    sealed: bool | None = None
+    """Whether code that a model wrote ran sealed. None if there was none."""
+
+
+class Offer(BaseModel):
+    """A patch, and what became of it. The search may use those that are `offered`."""
+
+    patch: Patch
+    status: Literal["offered", "untried", "refused", "failed", "void"] = "offered"
+    detail: str = ""
+    review: str = ""
+    repairs: str | None = None
+    """The patch that failed before it."""
+
+    def as_json(self) -> dict[str, object]:
+        described = self.patch.model_dump(include={"name", "title", "author", "reason"})
+        return {**described, "files": self.patch.files, **self.model_dump(exclude={"patch"})}
+
+
+class Expectations(BaseModel):
+    """A language model's estimates of single changes."""
+
+    gains: list[tuple[Choice, float]] = []
+
+
+class Note(BaseModel):
+    text: str = ""
 
 
 class Cost(BaseModel):
@@ -47,7 +110,7 @@ class Cost(BaseModel):
 class Trial(BaseModel):
     number: int
     settings: Choice
-    status: Literal["kept", "no_gain", "different", "unproven", "failed"]
+    status: Literal["kept", "no_gain", "different", "unproven", "failed", "void"]
     speedup: float | None = None
     """From one short pair: good for choosing, not for claiming."""
     peak_bytes: int | None = None
@@ -63,6 +126,8 @@ class Trial(BaseModel):
     """The cap, level and waivers that it was judged under."""
     verified: bool = False
     """Its numbers were compared with the baseline's, by its light fingerprints or by an audit."""
+    output: str = ""
+    """The end of what a crashed job printed."""
 
     @property
     def label(self) -> str:
@@ -85,6 +150,13 @@ class Change(BaseModel):
     """The speed model's estimate of its speedup with the other changes in place, and a 95% interval."""
     gain_low: float | None = None
     gain_high: float | None = None
+    title: str = ""
+    author: str | None = None
+
+    @property
+    def key(self) -> str:
+        """Its name among a trial's settings."""
+        return f"patch:{self.name}" if self.kind == "patch" else self.name
 
 
 class Measurement(BaseModel):

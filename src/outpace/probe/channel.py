@@ -18,7 +18,13 @@ class Channel:
         address = config["address"]
         if isinstance(address, str):
             self._socket = socket.socket(socket.AF_UNIX)
-            self._socket.connect(address)
+            folder, name = os.path.split(address)
+            # A socket's path is short, so a long folder is reached through a descriptor.
+            handle = os.open(folder, os.O_RDONLY)
+            try:
+                self._socket.connect(address if len(os.fsencode(address)) < 100 else f"/proc/self/fd/{handle}/{name}")
+            finally:
+                os.close(handle)
         else:
             self._socket = socket.create_connection((address[0], address[1]))
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -37,6 +37,13 @@ def peak_bytes(device: Any) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def autocasts(kind: str) -> bool:
+    try:
+        return bool(torch.is_autocast_enabled(kind))
+    except TypeError:  # before torch 2.4
+        return bool(torch.is_autocast_cpu_enabled() if kind == "cpu" else torch.is_autocast_enabled())
+
+
 def random_state(device: Any) -> str:
     states = [torch.get_rng_state()]
     if device.type != "cpu" and hasattr(_module(device), "get_rng_state"):

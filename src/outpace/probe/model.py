@@ -41,11 +41,11 @@ class Model:
         self._roots[prefix] = root
         for name, parameter in root.named_parameters():
             if id(parameter) not in self.names:
-                self._add(prefix + _WRAPPERS.sub("", name), parameter)
+                self._add(prefix + without_wrappers(name), parameter)
         for name, module in root.named_modules():
             for key, rate in vars(module).items():
                 if type(rate) is float and rate and "drop" in (key + type(module).__name__).lower():
-                    self._dropout[prefix + _WRAPPERS.sub("", f"{name}.{key}".lstrip("."))] = rate
+                    self._dropout[prefix + without_wrappers(f"{name}.{key}".lstrip("."))] = rate
 
     def _add(self, name: str, parameter: Any) -> None:
         self.names[id(parameter)] = name
@@ -65,7 +65,7 @@ class Model:
                 for name, buffer in module.named_buffers(path, recurse=False):
                     saved = name.rpartition(".")[2] not in module._non_persistent_buffers_set
                     if saved and buffer.is_floating_point():
-                        yield prefix + _WRAPPERS.sub("", name), buffer
+                        yield prefix + without_wrappers(name), buffer
         shapes = [parameter.shape for parameter in self._parameters.values()]
         others = ([p for p in root.parameters() if id(p) not in self.names] for root in _root_modules())
         copies = [found for found in others if [p.shape for p in found] == shapes and not found[0].is_meta]
@@ -94,6 +94,10 @@ def _root_modules() -> list[Any]:
     modules = [module for module in modules if "_modules" in vars(module)]
     children = {id(child) for module in modules for child in module._modules.values()}
     return [module for module in modules if id(module) not in children]
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 def dtype_name(dtype: Any) -> str:

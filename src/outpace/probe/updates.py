@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import functools
 import os
-import sys
 import time
 import traceback
 import types
@@ -19,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from . import channel, device, options, sources
 from .audit import Auditor
 from .samples import Sampler
+from .sites import compiled_graphs
 
 _CLOCKS = ("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "process_time")
 
@@ -38,6 +38,7 @@ class Tracker:
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
         self._auditor = Auditor(config) if config["audit"] else None
+        self._profiler: Any = None
         self._sampler = Sampler()
         self._channel: channel.Channel | None = None
         self._device = torch.device("cpu")
@@ -56,6 +57,10 @@ class Tracker:
         torch.outpace_update = self._guarded(self._mark)
         if self._auditor:
             self._auditor.install()
+        elif self._config["profile"]:
+            from .profiler import Profiler
+
+            self._profiler = Profiler(self._config)
         else:
             self._hold_at_first_optimizer()
 
@@ -187,7 +192,7 @@ class Tracker:
     def _wait_at_gate(self, link: channel.Channel) -> None:
         device.synchronize(self._device)
         seconds = time.perf_counter() - self._released_at
-        link.send("gate", seconds=seconds, held_seconds=self._held_seconds, compiles=_compiles())
+        link.send("gate", seconds=seconds, held_seconds=self._held_seconds, compiles=compiled_graphs())
         while (order := link.receive())["order"] != "advance":
             if order["order"] == "collect":
                 for update in self._sampler.drain():
@@ -195,10 +200,7 @@ class Tracker:
                 link.send("answer", **self._summary())
             elif self._auditor:
                 link.send("answer", **self._auditor.obey(order))
+            else:
+                link.send("answer", **self._profiler.obey(order, self._device))
         self._gate, self._held_seconds = order["until"], 0.0
         self._released_at = time.perf_counter()
-
-
-def _compiles() -> int:
-    utilities = sys.modules.get("torch._dynamo.utils")
-    return int(utilities.counters["stats"]["unique_graphs"]) if utilities else 0

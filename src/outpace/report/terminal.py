@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from outpace.report import profile_text
 from outpace.report.view import View
 from outpace.units import count
 
@@ -28,6 +29,12 @@ def print_rows(out: Console, rows: Iterable[tuple[str, ...]]) -> None:
     out.print(table)
 
 
+def print_tables(out: Console, tables: dict[str, list[tuple[str, ...]]]) -> None:
+    for heading, rows in tables.items():
+        out.print(f"\n{heading}", style="bold")
+        print_rows(out, rows)
+
+
 def print_report(view: View) -> None:
     out, outcome = console(), view.outcome
     out.print(view.headline, style=_TONES[view.tone])
@@ -38,13 +45,15 @@ def print_report(view: View) -> None:
         print_rows(
             out,
             [
-                (place, f"{before} -> {after if len(after) < 40 else 'set'}", gain)
+                (place, f"{before} -> {after if len(after) < 40 else 'set'}" if before else after, gain)
                 for place, before, after, gain in changes
             ],
         )
     if learnt := [row for row in view.learnt if row[0] not in ("Experience", "Advice held")]:
         out.print()
         print_rows(out, learnt)
+    if not outcome.changes and view.profile and view.profile.findings:
+        print_tables(out, {"The profile found": profile_text.finding_rows(view.profile.findings[:3])})
     if outcome.findings and (used := outcome.findings.experience):
         out.print(f"\nExperience used: {count(sum(s.trials for s in used), 'trial')}, first from {used[0].name}")
     statuses = Counter(view.status(check) for check in outcome.checks)

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from outpace.diagnose.diagnosis import Diagnosis
-from outpace.journal.records import Change, Cost, Outcome, Setup, Trial, label
+from outpace.diagnose.profile import Profile
+from outpace.journal.records import Change, Cost, Offer, Outcome, Setup, Trial, Usage, label
 from outpace.journal.store import Run
+from outpace.report import profile_text
 from outpace.units import count, duration, size
 from outpace.verify.verdict import Check, Verdict
 
@@ -21,6 +23,7 @@ _ISOLATIONS = {
     "copy": "a bare copy of the sources: writes by native code elsewhere were not prevented",
 }
 _STATUSES = {"pass": "pass", "fail": "fail", "unchecked": "unchecked", "not_applicable": "not applicable"}
+_AUTHORS = {"rewrite": "built in", "model": "a model", "agent": "an agent"}
 Rows = list[tuple[str, str]]
 
 
@@ -39,6 +42,28 @@ class View:
         setup, outcome = run.require("setup", Setup), run.require("outcome", Outcome)
         trials, costs = run.all("trial", Trial), run.all("cost", Cost)
         return cls(run, setup, outcome, run.get("diagnosis", Diagnosis), trials, costs, path)
+
+    @property
+    def profile(self) -> Profile | None:
+        return self.run.get("profile", Profile)
+
+    @property
+    def profile_tables(self) -> dict[str, profile_text.Table]:
+        return profile_text.tables(profile, 5) if (profile := self.profile) else {}
+
+    @property
+    def patch_rows(self) -> list[tuple[str, ...]]:
+        """Every written patch, and the rewrites that were tried."""
+        tried = {name for trial in self.trials for name in trial.settings}
+        used = {change.key for change in self.outcome.changes}
+        rows: list[tuple[str, ...]] = []
+        for offer in self.run.all("offer", Offer):
+            patch = offer.patch
+            fate = "in the result" if patch.key in used else "not used" if offer.status == "offered" else offer.status
+            if patch.key in tried or patch.author != "rewrite":
+                said = "; ".join(filter(None, [offer.detail, offer.review and f"reviewer: {offer.review}"]))
+                rows.append((patch.name, patch.title, _AUTHORS[patch.author], fate + f": {said}" * bool(said)))
+        return rows
 
     @property
     def is_search(self) -> bool:
@@ -89,6 +114,10 @@ class View:
             lines.append(f"Not covered: {', '.join(gaps)}.")
         if waived := [check.name for check in outcome.checks if check.waived]:
             lines.append(f"Waived, and so not checked: {', '.join(waived)}.")
+        if described := self.setup.options.restrictions.described:
+            lines.append(f"Your instruction was read as: {'; '.join(described)}.")
+        if any(change.author in ("model", "agent") for change in outcome.changes):
+            lines.append("A language model wrote part of the patch. Read it before you apply it.")
         return [*lines, *outcome.notes]
 
     @property
@@ -108,6 +137,8 @@ class View:
         place = change.passed_as + (f" in {change.file}" if change.file else "")
         before = "unset" if change.before is None else str(change.before)
         gain = _factor(change.gain, change.gain_low, change.gain_high) if change.gain else ""
+        if change.kind == "patch":
+            return f"{change.title} ({change.file})", "", "patched", gain
         return place, before, str(change.after), gain
 
     @property
@@ -161,11 +192,18 @@ class View:
             failed = [cost.seconds for cost in costs if cost.failed]
             lost = f", of which {duration(sum(failed))} in {len(failed)} that failed" if failed else ""
             rows.append((f"{purpose.capitalize()} ({len(costs)})", duration(sum(c.seconds for c in costs)) + lost))
-        return [*rows, ("All", duration(sum(cost.seconds for cost in self.costs)))]
+        rows.append(("All", duration(sum(cost.seconds for cost in self.costs))))
+        if usage := self.run.get("usage", Usage):
+            price = "" if usage.dollars is None else f", ${usage.dollars:.2f}"
+            rows.append(("The model", f"{count(usage.requests, 'request')}, {count(usage.tokens, 'token')}{price}"))
+        return rows
 
     @property
     def provenance(self) -> Rows:
         rows = [("Baseline", self.setup.job.command), ("Isolation", _ISOLATIONS[self.setup.isolation])]
+        if self.setup.sealed is not None:
+            rows.append(("A model's code", "sealed from keys and network" if self.setup.sealed else "ran unsealed"))
+        rows += [("Model", self.setup.options.model.name)] if self.setup.options.model.name else []
         versions = {"outpace": self.setup.outpace_version}
         if machine := self.outcome.machine:
             rows.append(("Device", f"{machine.device_name}, {count(machine.ranks, 'rank')}"))
@@ -181,6 +219,10 @@ class View:
             "isolation": self.setup.isolation,
             "sources": self.setup.sources,
             "trials": [trial.model_dump(mode="json") for trial in self.trials],
+            "patches": [offer.as_json() for offer in self.run.all("offer", Offer)],
+            "profile": profile.as_json() if (profile := self.profile) else None,
+            "restrictions": self.setup.options.restrictions.model_dump(),
+            "model_usage": usage.model_dump() if (usage := self.run.get("usage", Usage)) else None,
             "cost_seconds": sum(cost.seconds for cost in self.costs),
         }
 

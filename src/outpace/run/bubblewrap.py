@@ -1,13 +1,16 @@
 """Isolation by bubblewrap: an overlay at the project's own path, and all else read-only but scratch and caches."""
 
 import os
+import re
 import shutil
 import stat
 import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from outpace.run.sandbox import Request, Sandbox, write_files
+from outpace.run.sandbox import Request, Sandbox, Seal, write_files
+
+_ACCELERATORS = re.compile(r"nvidia|dri$|kfd$|dxg$|infiniband$|gdrdrv$|accel|davinci|devmm_svm$|hisi_hdc$")
 
 
 def works(request: Request) -> bool:
@@ -30,7 +33,7 @@ def usable_outputs(request: Request) -> list[Path]:
 def prepare(request: Request) -> Sandbox:
     # Without --unshare-pid, --die-with-parent would miss a frozen tree.
     words = ["bwrap", "--die-with-parent", "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc"]
-    words += ["--dev-bind", "/dev", "/dev"]
+    words += _sealing(request) if request.seal else ["--dev-bind", "/dev", "/dev"]
     overlaid = [*request.outputs, request.project]
     for number, folder in enumerate(overlaid):
         upper, work = request.scratch / f"upper{number}", request.scratch / f"work{number}"
@@ -41,10 +44,30 @@ def prepare(request: Request) -> Sandbox:
     for name in [name for name, content in request.files.items() if content is None]:
         (upper / name).parent.mkdir(parents=True, exist_ok=True)
         os.mknod(upper / name, stat.S_IFCHR, os.makedev(0, 0))  # an overlay's mark for a removed file
+    if request.seal:
+        words += _hiding(request.seal)
     for folder in (request.scratch, *request.caches):
         words += ["--bind", str(folder), str(folder)]
     words += ["--chdir", str(request.project), "--"]
     return Sandbox(request.scratch, request.project, [request.scratch, *overlaid, *request.caches], words)
+
+
+def _sealing(request: Request) -> list[str]:
+    """Started by root, bubblewrap would keep the capabilities that undo its mounts."""
+    words = ["--unshare-net", "--unshare-ipc", "--cap-drop", "ALL", "--dev", "/dev"]
+    for node in sorted(Path("/dev").iterdir()):
+        if _ACCELERATORS.match(node.name):
+            words += ["--dev-bind", str(node), str(node)]
+    if Path("/run").is_dir() and not any(path.is_relative_to("/run") for path in (request.project, request.scratch)):
+        words += ["--tmpfs", "/run"]  # the sockets of the machine's services
+    return words
+
+
+def _hiding(seal: Seal) -> list[str]:
+    words = []
+    for path in seal.hidden:
+        words += ["--tmpfs", str(path)] if path.is_dir() else ["--dev-bind", "/dev/null", str(path)]
+    return words + [word for folder in seal.shown for word in ("--ro-bind", str(folder), str(folder))]
 
 
 def _runs(sandbox: Sandbox) -> bool:

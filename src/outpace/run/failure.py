@@ -34,7 +34,7 @@ class LaunchFailed(Exception):
 
     def as_error(self, needed_updates: int) -> OutpaceError:
         """For the user's own command, whose failure ends the run."""
-        tail = self._relevant_output()
+        tail = self.relevant_output()
         if self.cause == "missing":
             return OutpaceError(f"The command {self.summary}.", "Check its spelling, and activate its environment.")
         if self.cause == "probe":
@@ -76,7 +76,7 @@ class LaunchFailed(Exception):
             "Run Python 3.9 or later directly, without -I, -E or -S, a container or a new PYTHONPATH.",
         )
 
-    def _relevant_output(self) -> str:
+    def relevant_output(self) -> str:
         """torchrun ends with a long summary of its own, after the worker's error."""
         lines = self.output.split("\n")
         summary = next((i for i, line in enumerate(lines) if "elastic/multiprocessing/api.py" in line), 0)

@@ -3,20 +3,23 @@
 The numbers are those of the kernel's `linux/landlock.h`, and the same on every architecture.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
 import struct
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from outpace.run import copy
+from outpace.run import copy, seccomp
 from outpace.run.sandbox import Request, Sandbox
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = _RULE_PATH_BENEATH = 1
-_SET_NO_NEW_PRIVILEGES = 38
+_SET_NO_NEW_PRIVILEGES, _SET_SECCOMP, _FILTER, _CAPABILITIES_VERSION = 38, 22, 2, 0x20080522
+_READ_FILE, _SOCKETS_AND_SIGNALS = 1 << 2, 0b11
 _WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0x1FF << 4, 1 << 13, 1 << 14
 
 
@@ -35,24 +38,56 @@ def _version() -> int:
 
 
 def works(request: Request) -> bool:
-    return _version() > 0
+    return _version() > 0 and (request.seal is None or seccomp.no_network() is not None)
 
 
 def prepare(request: Request) -> Sandbox:
     sandbox = copy.prepare(request)
     version = _version()
     rights = _WRITE_FILE | _REMOVE_AND_MAKE | _REFER * (version >= 2) | _TRUNCATE * (version >= 3)
-    folders = [*sandbox.writable, Path("/dev"), Path("/proc")]
-    return replace(sandbox, confine=functools.partial(_confine, rights, folders))
+    rules = dict.fromkeys([*sandbox.writable, Path("/dev"), Path("/proc")], rights)
+    if request.seal is None:
+        return replace(sandbox, confine=functools.partial(_confine, struct.pack("=Q", rights), rules))
+    disks = [node for node in Path("/dev").iterdir() if node.is_block_device() and not node.is_symlink()]
+    del rules[Path("/dev")]
+    rules |= {node: rights if node.is_dir() else _WRITE_FILE for node in _all_but(disks, Path("/dev"))}
+    hidden = [*request.seal.hidden, *disks, *(request.project / name for name in request.files if name == ".env")]
+    for path in (*_all_but(hidden, Path("/")), *request.seal.shown, *sandbox.writable):
+        rules[path] = rules.get(path, 0) | _READ_FILE
+    handled = struct.pack("=QQQ", rights | _READ_FILE, 0, _SOCKETS_AND_SIGNALS * (version >= 6))
+    return replace(sandbox, confine=functools.partial(_seal, handled, rules, seccomp.no_network() or b""))
 
 
-def _confine(rights: int, folders: list[Path]) -> None:
-    ruleset = _checked(_call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0))
-    for folder in folders:
-        rule = struct.pack("=Qi", rights, os.open(folder, os.O_PATH))
-        _checked(_call(_ADD_RULE, ruleset, _RULE_PATH_BENEATH, rule, 0))
+def _all_but(hidden: list[Path], folder: Path) -> Iterator[Path]:
+    """Landlock can only allow, so a path is hidden by allowing all that lies beside the way to it."""
+    try:
+        entries = [Path(entry.path) for entry in os.scandir(folder) if not entry.is_symlink()]
+    except OSError:
+        entries = list({folder / path.relative_to(folder).parts[0] for path in hidden if folder in path.parents})
+    ways = {parent for path in hidden for parent in path.parents}
+    for entry in entries:
+        if entry not in hidden:
+            yield from _all_but(hidden, entry) if entry in ways else [entry]
+
+
+def _confine(handled: bytes, rules: dict[Path, int]) -> None:
+    ruleset = _checked(_call(_CREATE_RULESET, handled, len(handled), 0))
+    for path, rights in rules.items():
+        with contextlib.suppress(OSError):  # what cannot be allowed stays forbidden
+            handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+            _call(_ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, handle), 0)
+            os.close(handle)
     _checked(_libc().prctl(_SET_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0))))
     _checked(_call(_RESTRICT_SELF, ruleset, 0))
+
+
+def _seal(handled: bytes, rules: dict[Path, int], program: bytes) -> None:
+    _confine(handled, rules)
+    # With root's capabilities it could read the harness's environment.
+    _checked(_libc().capset(struct.pack("=Ii", _CAPABILITIES_VERSION, 0), bytes(24)))
+    instructions = ctypes.create_string_buffer(program)
+    description = struct.pack("@HP", len(program) // 8, ctypes.addressof(instructions))
+    _checked(_libc().prctl(_SET_SECCOMP, ctypes.c_ulong(_FILTER), description, ctypes.c_ulong(0), ctypes.c_ulong(0)))
 
 
 def _checked(result: int) -> int:

@@ -125,6 +125,11 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             found[path.relative_to(self._sandbox.folder if inside else self._project).as_posix()] = inside
         return found
 
+    @property
+    def temporary_folder(self) -> Path:
+        """The job's `TMPDIR`."""
+        return self._sandbox.scratch / "tmp"
+
     def _processes(self) -> list[psutil.Process]:
         alive = [psutil.Process(self._process.pid)] if self._process.poll() is None else []
         return processes.with_descendants([*alive, *processes.tagged(self._tag)])
@@ -186,7 +191,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             raise self._failure("ended", f"ended after {count(done, 'update')}" if done else "ended with no update")
         if self._lost_rank_at and time.monotonic() - self._lost_rank_at > _SECONDS_AFTER_FATAL:
             # A script may go on after its training has ended well.
-            cause: Cause = "crashed" if "Traceback" in self._output() or FATAL.search(self._output()) else "ended"
+            cause: Cause = "crashed" if "Traceback" in self.output() or FATAL.search(self.output()) else "ended"
             raise self._failure(cause, "lost its training process")
         if time.monotonic() > self._limits.deadline:
             raise self._failure(
@@ -198,11 +203,11 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
     def _updates_done(self) -> int:
         return max(self.update, min((len(rank.updates) for rank in self.ranks), default=0))
 
-    def _output(self) -> str:
+    def output(self) -> str:
         return self._tail.decode(errors="replace").replace(str(self._sandbox.folder), str(self._project))
 
     def _failure(self, cause: Cause, detail: str) -> LaunchFailed:
-        failure = LaunchFailed(cause, detail, self._output(), frozenset(self._notes), self._updates_done())
+        failure = LaunchFailed(cause, detail, self.output(), frozenset(self._notes), self._updates_done())
         failure.variant_key = self._variant_key
         return failure
 

@@ -6,6 +6,8 @@ import os
 import secrets
 import selectors
 import socket
+import struct
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,17 +27,28 @@ class Connection:
         with contextlib.suppress(OSError):  # the wait that follows notices a dead rank
             self.stream.sendall(json.dumps({"order": order, **fields}).encode() + b"\n")
 
+    @property
+    def process_id(self) -> int | None:
+        """The sender's, as the harness sees it, where the system tells it."""
+        if sys.platform != "linux" or self.stream.family != socket.AF_UNIX:
+            return None
+        return int(struct.unpack("3i", self.stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+
 
 class Listener:
     def __init__(self, scratch: Path, host: str | None = None) -> None:
         """With `host`, listen by TCP, which ranks on other nodes can reach."""
         self.token = secrets.token_hex(16)
         path = scratch / f"channel-{self.token[:4]}"
-        if host is None and len(os.fsencode(path)) < _LONGEST_SOCKET_PATH:
-            self._server = socket.create_server(str(path), family=socket.AF_UNIX, backlog=4096)
+        short = len(os.fsencode(path)) < _LONGEST_SOCKET_PATH
+        if host is None and (short or sys.platform == "linux"):
+            folder = os.open(scratch, os.O_RDONLY)
+            name = str(path) if short else f"/proc/self/fd/{folder}/{path.name}"
+            self._server = socket.create_server(name, family=socket.AF_UNIX, backlog=4096)
+            os.close(folder)
         else:
             self._server = socket.create_server((host or "127.0.0.1", 0), backlog=4096)
-        self.address = self._server.getsockname()
+        self.address = str(path) if self._server.family == socket.AF_UNIX else self._server.getsockname()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._server, selectors.EVENT_READ)
 

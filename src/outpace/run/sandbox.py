@@ -14,6 +14,16 @@ class Request:
     """What the launch must see changed in the project."""
     caches: list[Path]
     outputs: list[Path]
+    seal: "Seal | None" = None
+
+
+@dataclass(frozen=True)
+class Seal:
+    """For code that a model wrote, which gets no network either."""
+
+    hidden: list[Path]
+    shown: list[Path]
+    """Read-only folders inside hidden ones."""
 
 
 @dataclass(frozen=True)

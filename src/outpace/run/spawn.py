@@ -11,7 +11,7 @@ from pathlib import Path
 
 from outpace.job import layout, shell
 from outpace.job.variant import Variant
-from outpace.run import environment, processes
+from outpace.run import environment, processes, seal
 from outpace.run.failure import LaunchFailed
 from outpace.run.listener import Listener
 from outpace.run.sandbox import Request, Sandbox
@@ -33,23 +33,31 @@ class Mode:
     resume_from: str | None = None
     memory_limit_bytes: int | None = None
     """For a job on the CPU."""
+    profile: bool = False
+    trace_modules: bool = False
+    """In a profile, from the start."""
     observe: bool = True
     """False for a command that is only run in the workspace, such as the user's tests."""
 
 
 def build_sandbox(workspace: Workspace, request: Request, variant: Variant) -> Sandbox:
     variables = environment.inherited(variant.command.environment)
-    caches = environment.caches(variables, [workspace.project, *workspace.protected])
-    files = _keeping_the_probe(workspace.project, variant).files
-    return ISOLATIONS[workspace.isolation].prepare(replace(request, files=files, caches=caches))
+    request = replace(request, files=_keeping_the_probe(workspace.project, variant).files)
+    if variant.sealed:
+        request = replace(workspace.sealed(request), caches=[workspace.cache_of(variant.key)])
+    else:
+        request = replace(request, caches=environment.caches(variables, [workspace.project, *workspace.protected]))
+    return ISOLATIONS[workspace.isolation].prepare(request)
 
 
 def spawn(
     workspace: Workspace, sandbox: Sandbox, variant: Variant, mode: Mode, listener: Listener, tag: str
 ) -> subprocess.Popen[bytes]:
-    variant = _keeping_the_probe(workspace.project, variant)
+    cache, variant = workspace.cache_of(variant.key), _keeping_the_probe(workspace.project, variant)
     command = variant.command.with_secrets()
     variables = environment.for_trial(command.environment, sandbox.scratch)
+    if variant.sealed:
+        variables = seal.variables(variables, command.environment, cache)
     copied = sandbox.folder != workspace.project
     config = {
         **asdict(mode),
@@ -100,7 +108,7 @@ def _keeping_the_probe(project: Path, variant: Variant) -> Variant:
         text = (files.get(script) or (project / script).read_bytes()).decode("utf-8", "surrogateescape")
         if (kept := shell.keep_on_python_path(text, _PROBE_PATH)) != text:
             files[script] = layout.encode(kept)
-    return Variant(variant.command.model_copy(update={"words": tuple(words)}), files)
+    return replace(variant, command=variant.command.model_copy(update={"words": tuple(words)}), files=files)
 
 
 def _into_copy(word: str, project: Path, folder: Path, variant: Variant) -> str:

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import outpace.probe
 from outpace.errors import OutpaceError
-from outpace.run import bubblewrap, copy, landlock, processes
-from outpace.run.sandbox import Request, Sandbox
+from outpace.run import bubblewrap, copy, landlock, processes, seal
+from outpace.run.sandbox import Request, Sandbox, Seal
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Workspace:
     """The job's output folders that get an overlay."""
     protected: list[Path] = field(default_factory=list)
     """All of its output folders. A cache that overlaps one is not made writable."""
+    consents: Callable[[str], bool] = lambda warning: False
+    """Asks the user whether to go on in spite of a warning."""
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @property
@@ -56,12 +58,26 @@ class Workspace:
         (scratch / "tmp").mkdir(parents=True)
         return Request(self.project, scratch, {}, [], self.outputs)
 
+    def sealed(self, request: Request) -> Request:
+        closed = Seal(seal.hidden(self.project, self.scratch), [self.probe_folder])
+        return replace(request, files={**request.files, **seal.without_keys(self.project)}, seal=closed)
+
+    def can_seal(self) -> bool:
+        return self.isolation != "copy" and ISOLATIONS[self.isolation].works(self.sealed(self.new_request()))
+
+    def cache_of(self, key: str) -> Path:
+        """Where one sealed variant keeps what it compiles, for its later launches."""
+        folder = self.scratch / "caches" / key
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
     def allow_outputs(self, folders: list[str]) -> None:
         self.protected = wanted = [(self.project / os.path.expanduser(folder)).resolve() for folder in folders]
         if self.isolation == "bubblewrap":
             self.outputs = bubblewrap.usable_outputs(replace(self.new_request(), outputs=wanted))
 
     def choose_isolation(self, wanted: str, consents: Callable[[str], bool]) -> None:
+        self.consents = consents
         names = list(ISOLATIONS) if wanted == "auto" else [wanted]
         name = next((name for name in names if ISOLATIONS[name].works(self.new_request())), None)
         if name is None:

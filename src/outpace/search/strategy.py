@@ -1,5 +1,6 @@
 """Chooses the next trial. The choice depends only on the problem, the seed and what it was told."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -93,12 +94,12 @@ class Search:
         unused |= {"random_start"} if self._trials < _FEWEST_FOR_A_RANDOM_START else set()
         moves = [move for name, move in starts.items() if name not in unused | self._problem.without][done : done + 1]
         confirm = (turn.likely_suspect, "a test of a suspected conflict")
-        escape = [(turn.escape, "several changes at once, after no gain")] * ("escape" not in self._problem.without)
+        escaping = functools.partial(turn.escape, self._least_gain)
+        escape = [(escaping, "several changes at once, after no gain")] * ("escape" not in self._problem.without)
         if not self.beliefs.ranking:
             moves.append((turn.best_guess, "the best guess that may run"))
         elif turn.most_to_gain() < self._least_gain:
-            worth_it = turn.most_to_gain(_WIDER) >= self._least_gain
-            moves += [(turn.untouched, "a setting not tried yet"), confirm, *escape * worth_it]
+            moves += [(turn.untouched, "a setting not tried yet"), confirm, *escape]
         else:
             moves += [*escape * self._is_stale(), (turn.most_promising, "the most gain expected for its time")]
         for move, reason in moves:
@@ -147,10 +148,10 @@ class _Turn:
     def most_promising(self) -> Rows | None:
         return self._best(lambda found: self._per_second(found, found.improvement()))
 
-    def most_to_gain(self, wider: float = 1.0) -> float:
-        return float((self._first.improvement(wider) * self._first.chance).max())
+    def most_to_gain(self) -> float:
+        return float((self._first.improvement() * self._first.chance).max())
 
-    def escape(self) -> Rows | None:
+    def escape(self, least_gain: float) -> Rows | None:
         first, leader = self._first, self._leaders[0]
         impact = [np.std([first.gain[c == index].mean() for index in np.unique(c)]) for c in first.rows.T]
         strong = np.asarray(impact) >= np.median(impact)
@@ -158,7 +159,8 @@ class _Turn:
         def score(found: _Outlook) -> Array:
             moved = found.rows != leader
             several = (moved.sum(axis=1) >= 2) & moved[:, strong].any(axis=1)
-            return self._per_second(found, found.improvement(_WIDER) * several)
+            hope = found.improvement(_WIDER)
+            return self._per_second(found, hope * several * (hope * found.chance >= least_gain))
 
         return self._best(score)
 

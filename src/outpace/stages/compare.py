@@ -1,11 +1,14 @@
 """Judges any change: two commands, or one command at two git revisions."""
 
+import contextlib
+
 from outpace.job import git, variant, yaml_file
 from outpace.job.command import Command
 from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.journal.records import Change, Options, Outcome
 from outpace.journal.store import Run
+from outpace.run.failure import LaunchFailed
 from outpace.stages.session import Session
 from outpace.verify.verdict import Verdict
 from outpace.workloads.training.training import Training
@@ -32,6 +35,9 @@ def compare(session: Session, baseline: Variant, candidate: Variant, options: Op
         if not confirmation.settled:
             outcome.complete = False
             outcome.notes.append("The time ran out before the speed was clear. Raise `--time` for more pairs.")
+    if outcome.result == "different":
+        with contextlib.suppress(LaunchFailed):
+            outcome.notes += [found.sentence for found in [training.locate(candidate)] if found]
     outcome.machine = training.baseline_audit.machine
     context.run.put("outcome", outcome)
     return context.run

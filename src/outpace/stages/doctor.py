@@ -3,8 +3,11 @@
 from outpace.diagnose.diagnosis import Diagnosis
 from outpace.errors import UnobservableError
 from outpace.job import variant
-from outpace.journal.records import Setup
-from outpace.units import duration, size
+from outpace.journal.records import Note, Offer, Setup
+from outpace.patches import rewrites
+from outpace.run.failure import LaunchFailed
+from outpace.stages.menu import Menu
+from outpace.units import count, duration, size
 from outpace.workloads.context import Context
 from outpace.workloads.training.training import Training
 
@@ -31,4 +34,25 @@ def doctor(context: Context) -> tuple[Training, Diagnosis]:
         f"baseline: {duration(diagnosis.update_seconds)} an update, {size(diagnosis.peak_bytes)}, "
         f"noise {diagnosis.noise:.1%}, isolated by {setup.isolation}"
     )
+    if not run.keys("profile") and not run.keys("no_profile"):
+        _profile(context, training)
     return training, diagnosis
+
+
+def _profile(context: Context, training: Training) -> None:
+    """And the rewrites that it suggests. A job that cannot be profiled can still be searched."""
+    menu, run = Menu.of(context.workspace.project, context.run), context.run
+    try:
+        profile, scene = training.profile(menu.variant({}))
+    except LaunchFailed as failure:
+        if failure.cause != "out_of_time":
+            run.put(
+                "no_profile", Note(text=f"No profile was made, and so no rewrite: watched, the job {failure.summary}.")
+            )
+        return
+    for patch in rewrites.find(menu.texts, scene):
+        run.put("offer", Offer(patch=patch), patch.name)
+    run.put("scene", scene)
+    run.put("profile", profile)
+    if names := [d.name for d in Menu.of(menu.project, run).dimensions if d.name not in menu.job.settings]:
+        context.progress.done(f"found {count(len(names), 'rewrite')}: {', '.join(names).replace('patch:', '')}")

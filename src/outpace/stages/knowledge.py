@@ -1,64 +1,29 @@
-"""Between a run and the search: a job as a space and a profile, and its trials as results and experience."""
-
-import math
-from dataclasses import replace
+"""Between a run and the search: a job as a profile, and its trials as results and experience."""
 
 from outpace.diagnose.diagnosis import Diagnosis
 from outpace.errors import OutpaceError
-from outpace.experience import catalogue, retrieval
+from outpace.experience import retrieval
 from outpace.experience.bank import open_bank
 from outpace.experience.study import Profile, Record, Study, identity
-from outpace.job.spec import Job
-from outpace.journal.records import Options, Setup, Trial
+from outpace.journal.records import Trial
 from outpace.journal.store import Run
 from outpace.search.beliefs import Problem
 from outpace.search.results import Result
-from outpace.search.space import Dimension, Point, Space
-from outpace.verify.verdict import within
+from outpace.search.space import Space
+from outpace.stages.menu import Menu
 
 _STACKS = ("deepspeed", "trl", "lightning", "transformers")
 # One pair of runs gives only a rough figure for the noise.
 _LEAST_NOISE, _MOST_NOISE = 0.02, 0.08
 
 
-def dimensions(job: Job, options: Options) -> list[Dimension]:
-    found, taken = [], set[str]()
-    for name, setting in job.settings.items():
-        values = [v for v in dict.fromkeys(setting.values) if v != setting.current and job.completed({name: v})]
-        if values and (setting.level == "rounding" or within(setting.level, options.allow)):
-            spellings = [setting.mechanism] if setting.mechanism else [name, setting.spelling]
-            dimension = catalogue.dimension(name, [setting.current, *values], spellings, taken)
-            slow = setting.slow_start or (dimension.known and catalogue.mechanisms()[dimension.key].slow_start)
-            found.append(replace(dimension, slow_start=slow, when=dict(setting.when)))
-    return _reachable(found, job)
-
-
-def _reachable(found: list[Dimension], job: Job) -> list[Dimension]:
-    """A condition on a setting that stays as it is either always holds or never does."""
-    names = {dimension.name for dimension in found}
-    kept = [d for d in found if all(n in names or job.settings[n].current == v for n, v in d.when.items())]
-    if len(kept) < len(found):
-        return _reachable(kept, job)
-    return [replace(d, when={name: value for name, value in d.when.items() if name in names}) for d in kept]
-
-
-def planned_trials(job: Job, options: Options) -> int:
-    """About how many the search makes before it expects no more gain."""
-    sizes = [len(dimension.values) for dimension in dimensions(job, options)]
-    return min(options.trials, math.prod(sizes) - 1, sum(sizes) - len(sizes) + 2)
-
-
-def point_of(job: Job, trial: Trial) -> Point:
-    return {name: value for name, value in trial.settings.items() if not job.settings[name].balances}
-
-
 class Knowledge:
     """A bank that cannot be used costs a note, never the run."""
 
-    def __init__(self, run: Run, setup: Setup, diagnosis: Diagnosis, space: Space) -> None:
-        self._job, self._diagnosis, self._space = setup.job, diagnosis, space
+    def __init__(self, run: Run, menu: Menu, diagnosis: Diagnosis, space: Space) -> None:
+        self._menu, self._diagnosis, self._space = menu, diagnosis, space
         self._id = identity(run.id, run.started_at)
-        self._cap = setup.options.memory_cap_bytes
+        self._cap = menu.options.memory_cap_bytes
         self.profile = _profile(diagnosis, self._cap)
         self.notes: list[str] = []
 
@@ -94,7 +59,7 @@ class Knowledge:
     def store(self, trials: list[Trial]) -> None:
         records = [Record.of(self._space, {}, self.baseline_result)]
         records += [
-            Record.of(self._space, point_of(self._job, trial), self.result(trial), trial.cause or "")
+            Record.of(self._space, self._menu.point_of(trial), self.result(trial), trial.cause or "")
             for trial in trials
             if trial.fate != "machine_fault"
         ]

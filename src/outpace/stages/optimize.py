@@ -4,37 +4,77 @@ from typing import Any
 
 from outpace.errors import OutpaceError
 from outpace.job.command import Command
-from outpace.journal.records import Options, Setup
+from outpace.journal.records import Options, Setup, Usage
 from outpace.journal.store import Run
+from outpace.patches.models.model import Model
 from outpace.stages.doctor import doctor
 from outpace.stages.init import job_for
+from outpace.stages.instruct import instruct
 from outpace.stages.search import search
 from outpace.stages.session import Session, changed_sources, require_unchanged
+from outpace.stages.submission import require_seal
 from outpace.workloads.context import Context
 
+Given = dict[str, Any]
+"""The options that the user typed. On a resume, the others stay as they were."""
 
-def optimize(session: Session, command: Command | None, given: dict[str, Any], resume: bool) -> Run:
-    """`given` holds the options that the user typed. On a resume, the others stay as they were."""
+
+def optimize(session: Session, command: Command | None, given: Given, resume: bool, instruction: str | None) -> Run:
+    model = _checked_model(session, given)
     context = _resumed(session, command, given) if resume else None
     context = context or session.begin("optimize", job_for(session, command), Options(**given))
-    search(context, *doctor(context))
-    return context.run
+    return _finish(context, model, instruction)
 
 
-def search_after_doctor(session: Session, given: dict[str, Any]) -> Run:
+def search_after_doctor(session: Session, given: Given, instruction: str | None) -> Run:
     """Take over the doctor's measurements, if they are of this very job and nothing was tried yet."""
+    model = _checked_model(session, given)
     job, run = job_for(session, None), session.journal.latest("optimize")
     setup = run and run.require("setup", Setup)
     fresh = run and run.keys("diagnosis") and not run.keys("trial") and not run.keys("outcome")
     if run and setup and fresh and setup.job == job and not changed_sources(session.project, setup):
-        context = _continued(session, run, given)
-    else:
-        context = session.begin("optimize", job, Options(**given))
-    search(context, *doctor(context))
+        return _finish(_continued(session, run, given), model, instruction)
+    return _finish(session.begin("optimize", job, Options(**given)), model, instruction)
+
+
+def _finish(context: Context, model: Model | None, instruction: str | None) -> Run:
+    model = model_of(context, model)
+    instruct(context, instruction, model)
+    search(context, *doctor(context), model)
     return context.run
 
 
-def _resumed(session: Session, command: Command | None, given: dict[str, Any]) -> Context | None:
+def latest(session: Session, given: Given) -> Context:
+    run = session.journal.latest("optimize")
+    if run is None:
+        raise OutpaceError("No run has begun in this folder.", "Begin one with `outpace doctor -- COMMAND`.")
+    require_unchanged(session.project, run.require("setup", Setup))
+    return _continued(session, run, given)
+
+
+def _checked_model(session: Session, given: Given) -> Model | None:
+    """Before any launch, so that a wrong key or a missing sandbox costs none."""
+    if "model" not in given:
+        return None
+    if given["model"].patches and not require_seal(session.workspace, given.get("trust_patches", False)):
+        given["trust_patches"] = True
+    session.progress.doing("checking the model")
+    model = Model(given["model"], session.deadline)
+    model.require_access()
+    return model
+
+
+def model_of(context: Context, checked: Model | None = None) -> Model | None:
+    """The one that was named for this run, whose budgets hold over all its sittings."""
+    options = context.run.require("setup", Setup).options.model
+    if not options.name:
+        return None
+    model = checked or Model(options, context.deadline)
+    model.book_to(context.run.get("usage", Usage), lambda usage: context.run.put("usage", usage))
+    return model
+
+
+def _resumed(session: Session, command: Command | None, given: Given) -> Context | None:
     run = session.journal.latest("optimize")
     if run is None:
         session.progress.done("there is no run to resume, so a new one starts")
@@ -42,14 +82,14 @@ def _resumed(session: Session, command: Command | None, given: dict[str, Any]) -
     setup = run.require("setup", Setup)
     if command is not None and command != setup.job.launch:
         raise OutpaceError(f"The run to resume is of another command: {setup.job.command}", "Leave --resume out.")
-    require_unchanged(session.project, setup)
+    context = latest(session, given)
     session.progress.done(f"resuming run {run.id}, with {len(run.keys('trial'))} of its trials finished")
-    return _continued(session, run, given)
+    return context
 
 
-def _continued(session: Session, run: Run, given: dict[str, Any]) -> Context:
+def _continued(session: Session, run: Run, given: Given) -> Context:
     setup = run.require("setup", Setup)
-    setup.options = setup.options.model_copy(update=given)
+    setup.options = setup.options.model_copy(update=given).narrowed()
     if setup.isolation != "copy":  # the report names the weakest that was in force
         setup.isolation = session.workspace.isolation
     run.put("setup", setup)

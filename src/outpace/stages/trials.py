@@ -3,14 +3,13 @@
 import time
 from dataclasses import dataclass
 
-from outpace.job import variant
-from outpace.job.spec import Job
 from outpace.journal.records import Options, Trial
 from outpace.run import triage
 from outpace.run.failure import LaunchFailed
 from outpace.run.triage import Cause, Reading
 from outpace.search.results import Fate
 from outpace.search.strategy import Proposal
+from outpace.stages.menu import Menu
 from outpace.units import size
 from outpace.verify.verdict import Verdict
 from outpace.workloads.context import Context
@@ -24,19 +23,24 @@ _FATES: dict[Cause, Fate] = {"device_oom": "out_of_memory", "killed": "unknown",
 class Trials:
     context: Context
     workload: Workload
-    job: Job
-    options: Options
+    menu: Menu
     on_cpu: bool
 
-    def run(self, number: int, proposal: Proposal, lead: float, deadline: float) -> Trial | None:
+    @property
+    def options(self) -> Options:
+        return self.menu.options
+
+    def run(
+        self, number: int, proposal: Proposal, lead: float, deadline: float, always_audit: bool = False
+    ) -> Trial | None:
         """None if the time ran out. `lead` is the speedup to beat."""
-        started, settings = time.monotonic(), self.job.completed(proposal.point) or {}
+        started, settings = time.monotonic(), self.menu.choice(proposal.point)
         for attempt in range(_ATTEMPTS):
             trial = Trial(number=number, settings=settings, status="no_gain", reason=proposal.reason)
             trial.terms = self.options.terms
             self.context.progress.doing(f"trial {number}{' again' * bool(attempt)}: {trial.label}")
             try:
-                self._measure(trial, lead, deadline)
+                self._measure(trial, lead, deadline, always_audit)
             except LaunchFailed as failure:
                 if failure.cause == "out_of_time":
                     return None
@@ -48,29 +52,29 @@ class Trials:
         trial.seconds = time.monotonic() - started
         return trial
 
-    def _measure(self, trial: Trial, lead: float, deadline: float) -> None:
-        candidate = variant.build(self.context.workspace.project, self.job, trial.settings)
+    def _measure(self, trial: Trial, lead: float, deadline: float, always_audit: bool) -> None:
+        candidate = self.menu.variant(trial.settings)
         screening = self.workload.screen(candidate, lead, deadline)
         trial.speedup, trial.peak_bytes, trial.verified = screening.speedup, screening.peak_bytes, screening.looks_same
         if (cap := self.options.memory_cap_bytes) and screening.peak_bytes > cap:
             trial.status, trial.fate = "failed", "out_of_memory"
             trial.detail = f"its peak of {size(screening.peak_bytes)} is over the cap"
-        elif screening.speedup > lead:
-            trial.status = "kept"
-            if not screening.looks_same:
-                self.reject_unless_same(trial, self.workload.verify(candidate))
+            return
+        trial.status = "kept" if screening.speedup > lead else "no_gain"
+        if always_audit or (trial.status == "kept" and not screening.looks_same):
+            self.reject_unless_same(trial, self.workload.verify(candidate))
 
     def _baseline_runs(self, deadline: float) -> bool:
         try:
-            self.workload.screen(variant.build(self.context.workspace.project, self.job, {}), 1.0, deadline)
+            self.workload.screen(self.menu.variant({}), 1.0, deadline)
         except LaunchFailed:
             return False
         return True
 
     def attribute(self, trial: Trial, failure: LaunchFailed) -> None:
         trial.status, trial.detail = "failed", failure.summary
-        baseline = variant.build(self.context.workspace.project, self.job, {})
-        if failure.reading.machine_fault or failure.variant_key == baseline.key:
+        trial.output = failure.relevant_output()
+        if failure.reading.machine_fault or failure.variant_key == self.menu.variant({}).key:
             trial.fate, trial.speedup = "machine_fault", None
         else:
             self._blame(trial, failure.reading, "unknown" if failure.cause == "hung" else "broken")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from outpace.diagnose.finding import Finding
 from outpace.job.variant import Variant
 from outpace.journal.records import Measurement
 from outpace.verify.timing import Speedup
@@ -37,3 +38,9 @@ class Workload(Protocol):
 
     def confirm(self, candidate: Variant) -> Confirmation:
         """For a verified finalist: fresh pairs until the answer is clear or the time is spent, then every check."""
+
+    def locate(self, candidate: Variant) -> Finding | None:
+        """For a candidate that was judged different: the part of it that departs first, if one can be named."""
+
+    def failure_when_sealed(self) -> str | None:
+        """Why the baseline does not run under the seal that a model's code gets, if it does not."""

@@ -73,7 +73,7 @@ def rehearse(workspace: Workspace, variant: Variant, limits: Limits, mode: Mode,
         if not saves:
             return Rehearsal(early=early)
         words = (*variant.command.words, *shlex.split(resume_words))
-        resuming = Variant(variant.command.model_copy(update={"words": words}), variant.files)
+        resuming = replace(variant, command=variant.command.model_copy(update={"words": words}))
         largest = max(reversed(saves), key=lambda save: save.values)
         launch.restart(resuming, mode if resume_words else replace(mode, resume_from=largest.path))
         return Rehearsal(early=early, resumed=_attempt(launch, _RESUMED_UPDATES))
@@ -83,7 +83,7 @@ def failure_of_tests(workspace: Workspace, variant: Variant, limits: Limits, tes
     command = Command.from_text(tests)
     command = command.model_copy(update={"environment": variant.command.environment | command.environment})
     try:
-        with Launch(workspace, Variant(command, variant.files), Mode(observe=False), limits) as launch:
+        with Launch(workspace, replace(variant, command=command), Mode(observe=False), limits) as launch:
             launch.advance(1)  # with no probe there is no gate, so this waits for the end
     except LaunchFailed as failure:
         if failure.cause == "out_of_time":

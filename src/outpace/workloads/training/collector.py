@@ -21,6 +21,7 @@ from outpace.workloads.training import audits
 from outpace.workloads.training.dossier import Archive, Exhibit
 from outpace.workloads.training.pairs import Pairing, Screen
 from outpace.workloads.training.plan import Plan
+from outpace.workloads.training.profiles import Profiles
 
 
 class Collector:
@@ -57,6 +58,25 @@ class Collector:
             return plan
 
         return self.archive.read(self._once("plan", "", "audit", "auditing the baseline", launch), Plan)
+
+    def plan_for(self, candidate: Variant) -> Plan:
+        return self.plan.for_queue(self.archive.read(self.audit(candidate), Audit))
+
+    @property
+    def profiles(self) -> Profiles:
+        return Profiles(self._workspace, self._limits)
+
+    def sealed_start(self) -> Exhibit:
+        def launch() -> Audit:
+            try:
+                audits.describe(self._workspace, replace(self._baseline, sealed=True), self._limits)
+            except LaunchFailed as failure:
+                if failure.cause == "out_of_time":
+                    raise
+                return Audit(failure=failure.summary)
+            return Audit()
+
+        return self._once("sealed", self._workspace.isolation, "audit", "starting the baseline sealed", launch)
 
     def audit(
         self, variant: Variant, perturbation: float = 0.0, fixed_random: bool = False, profile: bool = False
@@ -116,7 +136,7 @@ class Collector:
         # Random blocks of AB BA: launch order has an effect of its own, and drift cancels within a block.
         first = not earlier[-1].candidate_first if len(earlier) % 2 else random.random() < 0.5
         # The first pair measures start-up, and the others save its time.
-        pairing = Pairing(self._workspace, self._limits, self.plan, start_together=bool(earlier))
+        pairing = Pairing(self._workspace, self._limits, self.plan_for(candidate), start_together=bool(earlier))
         number = len(earlier) + 1
         key, activity = f"{candidate.key}/{number}", f"timing fresh pair {number}"
         return self._once("pair", key, "confirmation", activity, lambda: self._pair(pairing, candidate, first))

@@ -36,6 +36,12 @@ class Plan(BaseModel):
             return cls(warmup=warmup, window=window, turn=max(_FEWEST_BETWEEN_WAITS, math.ceil(window / 3)))
         return cls(warmup=warmup, window=window, turn=max(1, min(round(_TURN_SECONDS / seconds), window // 4)))
 
+    def for_queue(self, audit: Audit) -> "Plan":
+        """As long, but with the warm-up that a candidate's deeper loader queue needs."""
+        queued = math.ceil(audit.ranks[0].queued_batches / max(1, audit.ranks[0].updates[-1].batch.calls))
+        warmup = max(self.warmup, min(3 + 2 * queued, self.updates * 3 // 5)) if queued else self.warmup
+        return self.model_copy(update={"warmup": warmup, "window": self.updates - warmup})
+
     @property
     def updates(self) -> int:
         return self.warmup + self.window

@@ -4,13 +4,18 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
+from outpace.diagnose.departure import first_departure
 from outpace.diagnose.diagnosis import Diagnosis, diagnose
+from outpace.diagnose.finding import Finding
+from outpace.diagnose.profile import Microbenchmark, Profile, Scene, profile_of
 from outpace.errors import UnobservableError
 from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.journal.records import Options
 from outpace.run.failure import LaunchFailed
+from outpace.units import count
 from outpace.verify import checks, precision, random_stream, timing, tolerance
 from outpace.verify.case import Case, Runs, Terms
 from outpace.verify.checks import execution, numerics, workload
@@ -21,6 +26,8 @@ from outpace.workloads.seam import Confirmation, Screening
 from outpace.workloads.training import measurement, touches
 from outpace.workloads.training.collector import Collector
 from outpace.workloads.training.dossier import Dossier, Judgement, Three
+from outpace.workloads.training.plan import FEWEST_UPDATES
+from outpace.workloads.training.profiles import scene_of
 
 
 class Training:
@@ -108,8 +115,45 @@ class Training:
                 self._context.progress.done(f"pair {len(pairs)}: {speedups[-1]:.3f}x")
                 self._context.progress.expect(pair_seconds * max(1, needed - 1))
         verdict, slowest = self._judge_exactly(dossier, candidate), self._slowest_start.get(candidate.key, 0.0)
-        measured = measurement.measure(self._archive.case(dossier), self._collector.plan, slowest) if pairs else None
+        plan = self._collector.plan_for(candidate)
+        measured = measurement.measure(self._archive.case(dossier), plan, slowest) if pairs else None
         return Confirmation(verdict, timing.interval(speedups), measured, timing.is_settled(speedups))
+
+    def failure_when_sealed(self) -> str | None:
+        return self._archive.read(self._collector.sealed_start(), Audit).failure
+
+    def profile(self, subject: Variant, trace: Path | None = None) -> tuple[Profile, Scene]:
+        audit = self._archive.read(self._collector.audit(subject), Audit)
+        if audit.failure or audit.length < FEWEST_UPDATES:
+            raise LaunchFailed("crashed", audit.failure or f"ended after {count(audit.length, 'update')}")
+        with self._looking("profiling"):
+            seen = self._collector.profiles.record(subject, audit, self._collector.plan_for(subject).warmup, trace)
+        return profile_of(seen), scene_of(seen, audit)
+
+    def microbenchmark(self, subject: Variant, module: str) -> Microbenchmark:
+        with self._looking(f"timing {module}"):
+            return self._collector.profiles.microbenchmark(subject, module)
+
+    def locate(self, candidate: Variant) -> Finding | None:
+        judgement = self._context.run.require("judgement", Judgement, candidate.key)
+        failed = {check.name: check.update for check in judgement.verdict.checks if check.status == "fail"}
+        update = min(filter(None, [failed.get("loss"), failed.get("gradients")]), default=None)
+        # Under other data, weights or random draws, the very first module would depart.
+        if update is None or judgement.dossier.fixed_random or failed.keys() & {"work", "data", "model", "optimizer"}:
+            return None
+        drift = tolerance.whole_drift(self._archive.runs(judgement.dossier.real))[update - 1]
+        return self.first_departure(candidate, update, float(drift))
+
+    def first_departure(self, candidate: Variant, update: int, drift: float = 0.0) -> Finding | None:
+        with self._looking("finding the first module that departs"):
+            ours, theirs = (self._collector.profiles.marks(side, update) for side in (self._baseline, candidate))
+        return first_departure(
+            ours, theirs, tolerance.FACTOR * max(drift * (update > 1), precision.unit(self.baseline_audit))
+        )
+
+    def _looking(self, activity: str) -> contextlib.AbstractContextManager[object]:
+        self._context.progress.doing(activity)
+        return self._context.spending("profile")
 
     def _audited(self, candidate: Variant, terms: Terms) -> Judgement:
         ours, theirs = self._collector.audit(self._baseline), self._collector.audit(candidate)

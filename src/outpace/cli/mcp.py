@@ -1,0 +1,28 @@
+from typing import Annotated
+
+import typer
+
+from outpace.cli import common, patching
+from outpace.errors import OutpaceError
+
+
+def mcp(
+    skill: Annotated[bool, typer.Option("--skill", help="Print the skill file for a coding agent, and end.")] = False,
+    trust_patches: patching.TrustPatches = False,
+    isolation: common.Isolation = common.IsolationName.auto,
+    as_json: common.Json = False,
+) -> None:
+    """Serve this folder's job to a coding agent, by the Model Context Protocol on stdin and stdout."""
+    from outpace import agents
+
+    if skill:
+        if as_json:
+            common.print_json(skill=agents.skill())
+        else:
+            print(agents.skill(), end="")
+        return
+    try:
+        from outpace.agents.server import serve
+    except ImportError:
+        raise OutpaceError("`outpace mcp` needs the MCP SDK.", "Install Outpace with its extra: '.[mcp]'.") from None
+    serve(common.project(), trust_patches, isolation.value)

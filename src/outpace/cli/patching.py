@@ -1,0 +1,71 @@
+"""Options about patches and language models, which several commands share."""
+
+import codecs
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from outpace import units
+from outpace.cli import common
+from outpace.errors import OutpaceError
+from outpace.redaction import hide_in_environment
+
+if TYPE_CHECKING:
+    from outpace.patches.author import Draft
+
+_NAMES = "anthropic:NAME, openai:NAME, a name at --model-url, or 'command:CMD' for a coding agent."
+ModelName = Annotated[str | None, typer.Option("--model", metavar="MODEL", help=f"Writes patches: {_NAMES}")]
+ModelUrl = Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server, ending in /v1.")]
+ModelTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens to use.  [default: 500000]")]
+ModelCost = Annotated[float | None, typer.Option(min=0.001, metavar="DOLLARS", help="The most to pay for the model.")]
+ModelTimeout = Annotated[str | None, typer.Option(metavar="DURATION", help="For one answer.  [default: 5m]")]
+ReplyTokens = Annotated[int | None, typer.Option(min=16, help="The most tokens in one answer.")]
+Patches = Annotated[int | None, typer.Option(min=0, help="The most ideas that the model may try.  [default: 4]")]
+Instruction = Annotated[
+    str | None, typer.Option(metavar="TEXT", help='As in "leave the loader alone, stay under 60 GB".')
+]
+NoRewrites = Annotated[bool, typer.Option("--no-rewrites", help="Do not try the built-in code rewrites.")]
+TrustPatches = Annotated[
+    bool, typer.Option("--trust-patches", help="Run a model's code even where it cannot be sealed off.")
+]
+_MOST_BYTES = 1 << 20
+
+
+def given_options(
+    name: str | None, url: str | None, timeout: str | None, no_rewrites: bool, trusted: bool, **more: float | None
+) -> dict[str, Any]:
+    from outpace.job.command import Command
+    from outpace.journal.records import ModelOptions
+
+    given: dict[str, Any] = {"rewrites": False} if no_rewrites else {}
+    given |= {"trust_patches": True} if trusted else {}
+    seconds = timeout and common.parsed("--model-timeout", units.parse_seconds, timeout)
+    own: dict[str, Any] = {"url": url and hide_in_environment([url])[0], "timeout_seconds": seconds, **more}
+    own = {key: value for key, value in own.items() if value is not None}
+    if own and not name:
+        raise OutpaceError("The model's options need --model.", f"Name one: {_NAMES}")
+    if name and name.startswith("command:"):
+        name = "command:" + Command.from_text(name.removeprefix("command:")).text()
+    # A local server may have a short context, and a small model may fill any answer.
+    usual: dict[str, Any] = {"reply_tokens": 2048} if url else {}
+    return given | ({"model": ModelOptions(name=name, **usual | own)} if name else {})
+
+
+def read_draft(path: Path | None, title: str | None = None, reason: str | None = None) -> "Draft | None":
+    from outpace.patches.author import Draft
+    from outpace.patches.replies import field
+
+    if path is None:
+        return None
+    try:
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+            content = file.read(_MOST_BYTES)
+    except OSError as error:
+        raise OutpaceError(f"Cannot read {path}: {error.strerror}.", "Name a file that holds a diff, or -.") from None
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `>` writes
+    text = content.decode("utf-16" if wide else "utf-8-sig", "replace")
+    return Draft(
+        text, field(f"TITLE: {title}" if title else text, "title"), field(f"WHY: {reason}" if reason else text, "why")
+    )

@@ -1,0 +1,51 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outpace.cli import common, patching
+
+
+def profile(
+    words: common.Words = None,
+    module: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Time only this module, on its real shapes.")
+    ] = None,
+    patch: Annotated[Path | None, typer.Option(metavar="FILE", help="Profile with this diff, beside the job.")] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="CMD", help="Find where the job departs from this one.")
+    ] = None,
+    trust_patches: patching.TrustPatches = False,
+    time: common.Time = common.DEFAULT_TIME,
+    isolation: common.Isolation = common.IsolationName.auto,
+    as_json: common.Json = False,
+) -> None:
+    """Show where the time goes, what is wasted, and what to try."""
+    from outpace.job.command import Command
+    from outpace.report import profile_text, terminal
+    from outpace.stages import profile as stage
+
+    draft, other = patching.read_draft(patch), Command.from_text(against) if against else None
+    with common.session(time, isolation) as session:
+        found = stage.profile(
+            session, Command.from_words(words) if words else None, other, draft, module, trust_patches
+        )
+    if as_json:
+        common.print_json(
+            **(found.profile.as_json() if found.profile else {}),
+            trace=found.trace and str(found.trace),
+            agrees=found.agrees,
+            microbenchmarks=[measured.model_dump() for measured in found.microbenchmarks],
+        )
+        return
+    out = terminal.console()
+    if found.profile:
+        out.print(profile_text.headline(found.profile), style="bold")
+        if found.agrees:
+            out.print("No module departs in the first update. Only `compare` or `submit` gives a verdict.")
+        terminal.print_tables(out, profile_text.tables(found.profile, 8))
+    if found.microbenchmarks:
+        sides = ["before", "after"] if len(found.microbenchmarks) > 1 else [module or ""]
+        terminal.print_rows(out, zip(sides, map(profile_text.microbenchmark_row, found.microbenchmarks), strict=True))
+    if found.trace:
+        out.print(f"\nTrace, for Perfetto: {found.trace}")

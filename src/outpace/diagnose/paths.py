@@ -1,0 +1,120 @@
+"""Finds where a job is not on the path that it asked for: compilation, kernels and number formats."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from outpace.diagnose import hot_spots
+from outpace.diagnose.finding import Finding
+from outpace.diagnose.recording import Format, Recording
+from outpace.diagnose.waste import Found
+
+_SLOW_PATH = re.compile(
+    r"fall(s|ing)?[ -]?back|\bslow(er)?\b|fast[ -]?path|performance|not (available|compiled|supported).*(using|instead)"
+    r"|is incompatible with|\bdisabling\b|hit config\.(recompile|cache_size)_limit",
+    re.IGNORECASE,
+)
+_WARNING = re.compile(r"warn|^(\[\w+\]:)?W\d{4}|^\[transformers\]|fast[ -]?path|falling back", re.IGNORECASE)
+_BITS = {"float64": 64, "float32": 32, "bfloat16": 16, "float16": 16}
+_MOST_WARNINGS = 5
+
+
+def slow_path_warnings(output: str) -> list[str]:
+    lines = (line.strip() for line in output.splitlines() if _WARNING.search(line) and _SLOW_PATH.search(line))
+    texts = (re.sub(r"^\S+\.py:\d+: ", "", line)[:240] for line in lines if not line.startswith("warnings.warn"))
+    return list(dict.fromkeys(texts))[:_MOST_WARNINGS]
+
+
+def warnings(seen: Recording) -> Found:
+    for text in seen.warnings:
+        yield Finding(kind="slow_path", title=f'The job warns: "{text}"', advice="Mend what the warning names.")
+
+
+def compilation(seen: Recording) -> Found:
+    sites, unfused = seen.sites, hot_spots.unfused_share(seen)
+    if sites.compile_calls and not sites.graphs:
+        yield Finding(
+            kind="unused_fast_path",
+            title="`torch.compile` is called, but nothing compiled ever runs",
+            place=sites.compile_calls[0],
+            share=unfused,
+            advice="Call what it returns, as `model(x)` and not through another method, and unset TORCHDYNAMO_DISABLE.",
+        )
+    breaks = {found.place: found for found in sites.graph_breaks}
+    for found in breaks.values():
+        yield Finding(
+            kind="graph_break",
+            title=f"The compiled graph breaks: {found.reason}",
+            place=found.place,
+            share=unfused,
+            advice="Move that out of the compiled code, or write it with tensor operators such as `torch.where`.",
+        )
+    compiling = seen.stacks.compile_seconds / seen.update_seconds
+    for found in sites.recompiles:
+        if found.count > 1 or compiling:
+            yield Finding(
+                kind="recompile",
+                title=f"Compiled {found.count + 1} times, lastly since {found.reason}",
+                place=found.place,
+                share=compiling,
+                advice="Pad to a few fixed shapes, pass changing numbers as tensors, or compile with `dynamic=True`.",
+            )
+
+
+def kernels(seen: Recording) -> Found:
+    plain = {op.place for op in seen.operators if op.name == "_scaled_dot_product_attention_math"}
+    for place in sorted(plain):
+        yield Finding(
+            kind="unused_fast_path",
+            title="`scaled_dot_product_attention` falls back to its unfused form",
+            place=place,
+            share=seen.line_shares[place],
+            advice="Fused kernels need four dimensions and a supported dtype and head size; on CPU, no dropout either.",
+        )
+    for site in seen.sites.optimizers:
+        if site.fused and not seen.sites.graphs and not any(op.name.startswith("_fused_") for op in seen.operators):
+            yield Finding(
+                kind="unused_fast_path",
+                title=f"{site.rule} is given `fused=True`, but no fused kernel runs",
+                place=site.place,
+                share=seen.phase_shares.get("optimizer", 0.0),
+                advice="Check whether a parameter group or a restored state turns it off.",
+            )
+    products = {found.dtype for found in seen.dataflow.formats if found.product}
+    if seen.dataflow.autocast and products == {"float32"}:
+        yield Finding(
+            kind="unused_fast_path",
+            title="Autocast is on, but every matrix product runs in float32",
+            share=hot_spots.product_share(seen) / 2,
+            advice="Look for an inner `autocast(enabled=False)`.",
+        )
+
+
+def precision(seen: Recording) -> Found:
+    """Layers that compute in another format than the rest. Mixed precision keeps some in float32 by design."""
+    formats = seen.dataflow.formats
+    counts: Counter[str] = Counter()
+    for found in [found for found in formats if found.product] or formats:
+        counts[found.dtype] += found.count
+    usual = next((dtype for dtype, _ in counts.most_common(1)), "")
+    odd: dict[str, list[Format]] = defaultdict(list)
+    for found in formats:
+        mixed = found.dtype == "float32" or (seen.dataflow.autocast and _BITS.get(found.dtype) == 16)
+        if found.dtype != usual and not (mixed and usual != "float64") and found.dtype in _BITS:
+            odd[found.dtype].append(found)
+    for dtype, found_in in odd.items():
+        lower, modules = _BITS[dtype] < _BITS.get(usual, 32), list(dict.fromkeys(f.module for f in found_in))
+        named = ", ".join(modules[:3]) + " and more" * (len(modules) > 3)
+        places = {(found.module, found.place) for found in found_in}
+        seconds = sum(op.seconds for op in seen.operators if (op.module, op.place) in places)
+        yield Finding(
+            kind="precision",
+            title=f"{named} computes in {dtype}, the rest in {usual}",
+            place=found_in[0].place,
+            share=0.0 if lower else seconds / seen.whole_seconds,
+            advice="Check that it is meant: it loses precision." if lower else f"Use {usual} there, if that is enough.",
+            wrong=lower,
+        )
+
+
+DETECTORS: list[Callable[[Recording], Found]] = [warnings, compilation, kernels, precision]

@@ -1,0 +1,98 @@
+"""A code patch: replacements in the job's source files, which combine with any that they do not overlap."""
+
+import difflib
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from pydantic import BaseModel
+
+Texts = dict[str, str]
+"""Source files by name."""
+
+
+class Edit(BaseModel, frozen=True):
+    """Characters `start` to `end` of the user's file become `text`. Nothing else of the file is stored."""
+
+    file: str
+    start: int
+    end: int
+    text: str
+
+    def overlaps(self, other: "Edit") -> bool:
+        return self.file == other.file and self != other and self.start < other.end and other.start < self.end
+
+
+class Patch(BaseModel):
+    name: str
+    title: str
+    edits: list[Edit]
+    author: Literal["rewrite", "model", "agent"] = "rewrite"
+    reason: str = ""
+    mechanism: str | None = None
+    amounts: tuple[float, float] = (0, 1)
+    """The mechanism's value without the patch, and with it."""
+    group: str | None = None
+    """Patches of one group are alternatives."""
+    expected_gain: float | None = None
+    slow_start: bool = False
+
+    @property
+    def key(self) -> str:
+        """Its name among a trial's settings."""
+        return f"patch:{self.name}"
+
+    @property
+    def files(self) -> list[str]:
+        return sorted({edit.file for edit in self.edits})
+
+    def excludes(self, other: "Patch") -> bool:
+        return (self.group is not None and self.group == other.group) or overlap(self.edits, other.edits)
+
+
+def overlap(ours: Iterable[Edit], theirs: Iterable[Edit]) -> bool:
+    return any(mine.overlaps(other) for mine, other in itertools.product(ours, theirs))
+
+
+def edited(texts: Texts, edits: Iterable[Edit]) -> Texts:
+    """The same edit counts once, and insertions at one place keep their order."""
+    result = dict(texts)
+    for edit in sorted(dict.fromkeys(edits), key=lambda edit: (edit.start, edit.end))[::-1]:
+        result[edit.file] = result[edit.file][: edit.start] + edit.text + result[edit.file][edit.end :]
+    return result
+
+
+def patched(texts: Texts, patches: Iterable[Patch]) -> Texts:
+    return edited(texts, [edit for patch in patches for edit in patch.edits])
+
+
+def lines_of(text: str) -> list[str]:
+    """With their ends. Unlike `splitlines`, it breaks only where Python does."""
+    return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
+
+
+def edits_between(before: Texts, after: Texts) -> list[Edit]:
+    edits = []
+    for name in [name for name in before if before[name] != after[name]]:
+        old, new = lines_of(before[name]), lines_of(after[name])
+        offsets = [0, *itertools.accumulate(map(len, old))]
+        for tag, start, end, first, last in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+            if tag != "equal":
+                edits.append(Edit(file=name, start=offsets[start], end=offsets[end], text="".join(new[first:last])))
+    return edits
+
+
+def rebased(originals: Texts, base: Sequence[Patch], after: Texts) -> list[Edit]:
+    """Edits of the originals, for a change that was made on top of `base`.
+
+    They take in those patches whose lines the change touches, and stay independent of the others.
+    """
+    before = patched(originals, base)
+    own = edits_between(before, after)
+
+    def removal(patches: Sequence[Patch]) -> list[Edit]:
+        return edits_between(before, patched(originals, [patch for patch in base if patch not in patches]))
+
+    undone = removal([patch for patch in base if not overlap(own, removal([patch]))])
+    return edits_between(originals, after if overlap(own, undone) else edited(before, [*own, *undone]))

@@ -1,0 +1,31 @@
+"""The most that a patch can give, by the profile. A larger gain is a reason to look again."""
+
+import contextlib
+
+import libcst as cst
+
+from outpace.diagnose.profile import Profile, Scene
+from outpace.diagnose.recording import split
+from outpace.job.patch import Patch, Texts
+from outpace.patches.source import Source
+
+
+def ceiling(patch: Patch, texts: Texts, profile: Profile, scene: Scene) -> float | None:
+    """If the functions that it changes, and all that the profile found, took no time.
+
+    None where it changes a function that calls other code of the job, whose time it may change too.
+    """
+    changed: set[tuple[str, int]] = set()
+    for name in patch.files:
+        with contextlib.suppress(ValueError):
+            source = Source(name, texts[name])
+            for line in (source.line_at(edit.start) for edit in patch.edits if edit.file == name):
+                holding = [source.lines(node) for node in source.all(cst.FunctionDef) if line in source.lines(node)]
+                if not holding:
+                    return None
+                changed |= {(name, inside) for inside in holding[0]}
+    ran = [place for place in scene.active if split(place)[:2] in changed]
+    if not ran or any(place not in scene.line_shares for place in ran):
+        return None
+    share = sum(scene.line_shares[place] for place in ran) + sum(finding.share for finding in profile.findings)
+    return 1 / (1 - share) if share < 1 else None

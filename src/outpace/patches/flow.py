@@ -1,0 +1,102 @@
+"""Follows local names through the statements of one block, so that several can become one."""
+
+from collections.abc import Collection, Iterable
+
+import libcst as cst
+
+from outpace.patches.source import Expression, Source, dotted, walk, within
+
+Use = tuple[Expression, int]
+"""An expression, and the index of the statement in which it stands."""
+
+
+def reads(source: Source, node: cst.CSTNode) -> list[cst.Name]:
+    def is_read(name: cst.Name) -> bool:
+        parent = source.parent(name)
+        if isinstance(parent, cst.Attribute | cst.Arg):
+            return parent.value is name
+        return not isinstance(parent, cst.AssignTarget | cst.Param)
+
+    return list(filter(is_read, within(node, cst.Name)))
+
+
+def writes(statement: cst.CSTNode) -> set[str]:
+    """The names that it may bind or change in place."""
+    targets: list[cst.CSTNode] = []
+    for node in walk(statement):
+        if isinstance(node, cst.AssignTarget | cst.AugAssign | cst.AnnAssign | cst.For | cst.NamedExpr | cst.Del):
+            targets.append(node.target)
+        elif isinstance(node, cst.AsName):
+            targets.append(node.name)
+        elif isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) and node.func.attr.value[-1] == "_":
+            targets.append(node.func.value)
+    return {name for target in targets for name in _roots(target)}
+
+
+def _roots(target: cst.CSTNode) -> list[str]:
+    if isinstance(target, cst.Tuple | cst.List):
+        return [name for element in target.elements for name in _roots(element.value)]
+    if isinstance(target, cst.Subscript):
+        return _roots(target.value)
+    return [dotted(target)]
+
+
+def only(statement: cst.CSTNode) -> cst.CSTNode | None:
+    """The one small statement on a line."""
+    return statement.body[0] if isinstance(statement, cst.SimpleStatementLine) and len(statement.body) == 1 else None
+
+
+def assignment(statement: cst.CSTNode) -> tuple[str, Expression] | None:
+    small = only(statement)
+    if isinstance(small, cst.Assign) and len(small.targets) == 1 and isinstance(small.targets[0].target, cst.Name):
+        return small.targets[0].target.value, small.value
+    if isinstance(small, cst.AnnAssign) and isinstance(small.target, cst.Name) and small.value:
+        return small.target.value, small.value
+    return None
+
+
+class Flow:
+    def __init__(self, source: Source, node: cst.CSTNode) -> None:
+        """Of the block in which `node` stands. `index` is its statement's."""
+        self.source = source
+        chain = [node, *source.ancestors(node)]
+        depth = next(i for i, outer in enumerate(chain) if i and isinstance(outer, cst.IndentedBlock | cst.Module))
+        self.block = chain[depth]
+        assert isinstance(self.block, cst.IndentedBlock | cst.Module)
+        self.statements: list[cst.CSTNode] = list(self.block.body)
+        self.index = self.statements.index(chain[depth - 1])
+        self._writes = [writes(statement) for statement in self.statements]
+
+    def definition(self, name: str, before: int) -> int | None:
+        return next((index for index in reversed(range(before)) if name in self._writes[index]), None)
+
+    def value(self, node: cst.CSTNode, at: int) -> Use | None:
+        """What a name was plainly given, and where."""
+        index = self.definition(node.value, at) if isinstance(node, cst.Name) else None
+        found = None if index is None else assignment(self.statements[index])
+        return (found[1], index) if found and index is not None and found[0] == dotted(node) else None
+
+    def is_unchanged(self, node: cst.CSTNode, start: int, end: int, ignoring: Collection[int] = ()) -> bool:
+        """No statement from `start` up to `end` changes what it reads."""
+        names = {dotted(inner) for inner in walk(node)} - {""}
+        return not any(self._writes[index] & names for index in range(start, end) if index not in ignoring)
+
+    def can_merge(self, dropped: Collection[int], replaced: cst.CSTNode, kept: Iterable[Use]) -> bool:
+        """Whether those statements can go, once `replaced` is written in terms of the `kept` expressions."""
+        for node, at in kept:
+            needs = {self.definition(name.value, at) for name in reads(self.source, node)}
+            if needs & set(dropped) or not self.is_unchanged(node, at, self.index, dropped):
+                return False
+        gone = {inner for node in (replaced, *(self.statements[i] for i in dropped)) for inner in walk(node)}
+        return all(set(self._readers(name, index)) <= gone for index in dropped for name in self._writes[index])
+
+    def _readers(self, name: str, index: int) -> list[cst.Name]:
+        """All that may see the value which that statement gives to the name."""
+        found = []
+        for statement in self.statements[index + 1 :]:
+            found += [read for read in reads(self.source, statement) if read.value == name]
+            if (assignment(statement) or ("",))[0] == name or isinstance(only(statement), cst.Return):
+                return found
+        end = self.source.span(self.statements[-1])[1]
+        outside = reads(self.source, self.source.scope(self.block))
+        return found + [read for read in outside if read.value == name and self.source.span(read)[0] >= end]

@@ -1,0 +1,154 @@
+"""Reads a patch out of plain text: search-and-replace blocks, a unified diff, or whole files."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from outpace.job.patch import Texts, lines_of
+from outpace.redaction import redact
+
+MOST_CHARACTERS = 200_000
+_BLOCK = re.compile(r"^<{5,9} ?SEARCH[ \t]*\n(.*?)^={5,9}[ \t]*\n(.*?)^>{5,9} ?REPLACE", re.DOTALL | re.MULTILINE)
+_NAME = re.compile(r"^[#*` \t]*(?:FILE: *)?[*`]*([^\s`*:][^\n`*:]{0,200}\.\w{1,5})[*`: \t]*$", re.MULTILINE)
+_WHOLE_FILE = re.compile(r"^[#* ]*FILE: *([^\n]+)\n+```\w*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_HUNK = re.compile(r"@@(?: -(\d+))?")
+
+
+class Refused(Exception):
+    """Why a patch is not run, in words that its author can act on."""
+
+
+@dataclass(frozen=True)
+class _Replacement:
+    file: str | None
+    old: list[str] | None
+    """None for the whole file."""
+    new: list[str]
+    near_line: int | None = None
+
+
+def _shown_lines(text: str) -> list[str]:
+    lines = lines_of(text.removeprefix("\ufeff").encode(errors="replace").decode())
+    return [redact(line.rstrip("\r\n")) for line in lines]
+
+
+def shown(text: str) -> str:
+    """A file as its authors see it: the same lines, with plain ends and no secrets."""
+    return "".join(line + "\n" for line in _shown_lines(text))
+
+
+def restored(original: str, edited: str) -> str:
+    """`edited` was made from `shown(original)`. Lines that it leaves alone get their own bytes back."""
+    mark = "\ufeff" * original.startswith("\ufeff")
+    real, new = lines_of(original[len(mark) :]), _shown_lines(edited)
+    end, result = "\r\n" if "\r\n" in original else "\n", list[str]()
+    opcodes = difflib.SequenceMatcher(None, _shown_lines(original), new, autojunk=False).get_opcodes()
+    for tag, start, stop, first, last in opcodes:
+        if tag != "equal" and any("[redacted]" in line for line in new[first:last]):
+            raise Refused("it adds or changes a line that holds a secret")
+        if result and not result[-1].endswith(("\n", "\r")) and last > first:
+            result[-1] += end
+        result += real[start:stop] if tag == "equal" else [line + end for line in new[first:last]]
+    return mark + "".join(result)
+
+
+def field(reply: str, name: str) -> str:
+    """The text after `NAME:`, at the start of a line."""
+    found = re.search(rf"^[#*\- ]*{name}\**:\**[ \t]*(.*)$", reply[:MOST_CHARACTERS], re.MULTILINE | re.IGNORECASE)
+    return redact(found[1].encode(errors="replace").decode()).strip("*` ")[:400] if found else ""
+
+
+def applied(reply: str, texts: Texts) -> Texts:
+    if len(reply) > MOST_CHARACTERS:
+        raise Refused(f"it is longer than {MOST_CHARACTERS:,} characters")
+    reply = reply.removeprefix("\ufeff").replace("\r\n", "\n") + "\n"
+    replacements = [*_blocks(reply)] or [*_hunks(reply)] or [*_whole_files(reply)]
+    if not replacements:
+        raise Refused("it holds no SEARCH/REPLACE block and no unified diff")
+    lines, touched = {name: _shown_lines(text) for name, text in texts.items()}, set()
+    for replacement in replacements:
+        name = _file_of(replacement, lines)
+        lines[name] = _replaced(name, lines[name], replacement)
+        touched.add(name)
+    return texts | {name: restored(texts[name], "".join(line + "\n" for line in lines[name])) for name in touched}
+
+
+def _blocks(reply: str) -> Iterator[_Replacement]:
+    name, position = None, 0
+    for block in _BLOCK.finditer(reply) if reply.count("SEARCH") < 200 else ():
+        names = [n for n in _NAME.findall(reply, position, block.start()) if " " not in n or f"FILE: {n}" in reply]
+        name, position = names[-1] if names else name, block.end()
+        yield _Replacement(name, _shown_lines(block[1]), _bare_lines(block[2]))
+
+
+def _bare_lines(text: str) -> list[str]:
+    return [line.rstrip("\r\n") for line in lines_of(text)]
+
+
+def _whole_files(reply: str) -> Iterator[_Replacement]:
+    for found in _WHOLE_FILE.finditer(reply):
+        yield _Replacement(found[1].strip("*` "), None, _bare_lines(found[2]))
+
+
+def _hunks(reply: str) -> Iterator[_Replacement]:
+    """Line counts are ignored, since models get them wrong."""
+    lines, name = _bare_lines(reply), None
+    for index, line in enumerate(lines):
+        if _starts_a_file(lines, index):
+            old, new = (header[4:].partition("\t")[0].strip().strip('"') for header in lines[index : index + 2])
+            if "/dev/null" in (old, new):
+                raise Refused("it adds or removes a file, and a patch may only change the job's own")
+            name = new
+        elif header := _HUNK.match(line):
+            end = index + 1
+            while end < len(lines) and lines[end][:1] in " +-\\" and not _starts_a_file(lines, end):
+                end += 1
+            body = "\n".join(lines[index + 1 : end]).rstrip("\n").split("\n")
+            before, after = ([text[1:] for text in body if text[:1] in " " + sign] for sign in "-+")
+            yield _Replacement(name, list(map(redact, before)), after, int(header[1]) if header[1] else None)
+
+
+def _starts_a_file(lines: list[str], index: int) -> bool:
+    return lines[index].startswith("--- ") and "".join(lines[index + 1 : index + 2]).startswith("+++ ")
+
+
+def _file_of(replacement: _Replacement, lines: dict[str, list[str]]) -> str:
+    if replacement.file is None:
+        holding = [name for name in lines if replacement.old and _matches(lines[name], replacement.old)]
+        if len(holding) != 1 and len(lines) != 1:
+            raise Refused("it does not say which file it changes")
+        return (holding or list(lines))[0]
+    for name in (replacement.file, re.sub(r"^([ab]|\.)/", "", replacement.file)):
+        if name in lines:
+            return name
+    raise Refused(f"it changes {replacement.file[:80]}, and may change only {', '.join(lines) or 'nothing'}")
+
+
+def _matches(lines: list[str], old: list[str]) -> list[int]:
+    """Exactly if possible, else whatever the indentation."""
+    for tidy in (str.rstrip, str.strip):
+        have, wanted = list(map(tidy, lines)), list(map(tidy, old))
+        if starts := [i for i, line in enumerate(have) if line == wanted[0] and have[i : i + len(old)] == wanted]:
+            return starts
+    return []
+
+
+def _replaced(name: str, lines: list[str], replacement: _Replacement) -> list[str]:
+    old, new, near = replacement.old, replacement.new, replacement.near_line
+    if old is None:
+        return new
+    if not old and near is not None:
+        return [*lines[:near], *new, *lines[near:]]
+    first = next((line for line in old if line.strip()), None)
+    starts = _matches(lines, old) if first else []
+    if first is None or not starts:
+        raise Refused(
+            f"the text to replace is not in {name}: copy it exactly. It begins `{(first or '').strip()[:80]}`"
+        )
+    if len(starts) > 1 and near is None:
+        raise Refused(f"the text to replace is in {name} {len(starts)} times: add lines around `{first.strip()[:80]}`")
+    start = min(starts, key=lambda start: abs(start + 1 - (near or 0)))
+    theirs, ours = (line[: len(line) - len(line.lstrip())] for line in (first, lines[start + old.index(first)]))
+    moved = [ours + line[len(theirs) :] if line.strip() and line.startswith(theirs) else line for line in new]
+    return [*lines[:start], *moved, *lines[start + len(old) :]]

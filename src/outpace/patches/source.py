@@ -1,0 +1,217 @@
+"""One parsed Python file: where each node stands in its text, what its imported names mean, and edits to it."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
+
+import libcst as cst
+from libcst.metadata import MetadataWrapper, PositionProvider
+
+from outpace.job.patch import Edit, lines_of
+
+Node = TypeVar("Node", bound=cst.CSTNode)
+Expression = cst.BaseExpression
+_ATOMS = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.Integer, cst.Float)
+_LIBRARIES = ("torch.", "math.", "numpy.")
+
+
+class Operation(NamedTuple):
+    """`x.pow(2)` and `torch.pow(x, 2)` are one operation."""
+
+    name: str
+    arguments: list[Expression]
+    keywords: dict[str, Expression]
+
+    def get(self, position: int, *names: str) -> Expression | None:
+        given = self.arguments[position : position + 1] or [self.keywords[n] for n in names if n in self.keywords]
+        return given[0] if given else None
+
+
+NO_OPERATION = Operation("", [], {})
+
+
+def walk(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+    """Outer nodes first."""
+    pending = [node]
+    while pending:
+        yield (node := pending.pop())
+        pending += reversed(node.children)
+
+
+def within(node: cst.CSTNode, kind: type[Node]) -> list[Node]:
+    return [inner for inner in walk(node) if isinstance(inner, kind)]
+
+
+def dotted(node: cst.CSTNode | None) -> str:
+    if isinstance(node, cst.Attribute) and (owner := dotted(node.value)):
+        return f"{owner}.{node.attr.value}"
+    return node.value if isinstance(node, cst.Name) else ""
+
+
+def number(node: cst.CSTNode | None) -> float | None:
+    if isinstance(node, cst.UnaryOperation) and isinstance(node.operator, cst.Minus):
+        return None if (inner := number(node.expression)) is None else -inner
+    return float(node.evaluated_value) if isinstance(node, cst.Integer | cst.Float) else None
+
+
+class Source:
+    """Raises ValueError for text that is not Python."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self.name, self.text = name, text
+        body = text.removeprefix("\ufeff")
+        try:
+            self.module = cst.parse_module(body)
+            self._positions = MetadataWrapper(self.module, unsafe_skip_copy=True).resolve(PositionProvider)
+        except cst.ParserSyntaxError as error:
+            raise ValueError(f"line {error.raw_line}: {error.message.splitlines()[0][:120]}") from None
+        except (RecursionError, cst.CSTValidationError) as error:
+            raise ValueError(str(error)[:120]) from None
+        self.newline = self.module.default_newline
+        self._starts = list(itertools.accumulate(map(len, lines_of(body)), initial=len(text) - len(body)))
+        self.nodes = list(walk(self.module))
+        self._parents = {child: node for node in self.nodes for child in node.children}
+        self._imports = dict(itertools.chain(*map(_imported, self.nodes)))
+        self._at_the_top = [n for n in self.nodes if any(_imported(n)) and self.parent(self.parent(n)) is self.module]
+
+    def all(self, kind: type[Node]) -> list[Node]:
+        return [node for node in self.nodes if isinstance(node, kind)]
+
+    def parent(self, node: cst.CSTNode) -> cst.CSTNode:
+        return self._parents.get(node, self.module)
+
+    def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+        while node is not self.module:
+            yield (node := self.parent(node))
+
+    def around(self, node: cst.CSTNode, kind: type[Node]) -> Node | None:
+        return next((outer for outer in self.ancestors(node) if isinstance(outer, kind)), None)
+
+    def scope(self, node: cst.CSTNode) -> cst.CSTNode:
+        return self.around(node, cst.FunctionDef) or self.module
+
+    def lines(self, node: cst.CSTNode) -> range:
+        position = self._positions[node]
+        return range(position.start.line, position.end.line + 1)
+
+    def line_at(self, offset: int) -> int:
+        return sum(start <= offset for start in self._starts)
+
+    def span(self, node: cst.CSTNode) -> tuple[int, int]:
+        """Without its own parentheses."""
+        start, end = self._positions[node].start, self._positions[node].end
+        return self._starts[start.line - 1] + start.column, self._starts[end.line - 1] + end.column
+
+    def code(self, node: cst.CSTNode) -> str:
+        start, end = self.span(node)
+        return self.text[start:end]
+
+    def atom(self, node: cst.CSTNode) -> str:
+        """Its code, fit to stand beside any operator."""
+        return self.code(node) if isinstance(node, _ATOMS) else f"({self.code(node)})"
+
+    def indent(self, statement: cst.CSTNode) -> str:
+        return self.text[self._starts[self.lines(statement).start - 1] : self.span(statement)[0]]
+
+    def meaning(self, node: cst.CSTNode | None) -> str:
+        """The full name of something imported, such as `torch.nn.functional.gelu`. Empty for anything else."""
+        first, dot, rest = dotted(node).partition(".")
+        return self._imports[first] + dot + rest if first in self._imports else ""
+
+    def operation(self, node: cst.CSTNode | None) -> Operation:
+        if not isinstance(node, cst.Call) or any(argument.star for argument in node.args):
+            return NO_OPERATION
+        arguments = [argument.value for argument in node.args if not argument.keyword]
+        keywords = {argument.keyword.value: argument.value for argument in node.args if argument.keyword}
+        if (meaning := self.meaning(node.func)).startswith(_LIBRARIES):
+            return Operation(meaning.rpartition(".")[2], arguments, keywords)
+        if isinstance(node.func, cst.Attribute) and not meaning and dotted(node.func.value) != "self":
+            return Operation(node.func.attr.value, [node.func.value, *arguments], keywords)
+        return NO_OPERATION
+
+    def spell(self, meaning: str) -> tuple[str, list[Edit]]:
+        """The shortest way that this file has to write a full name, and the import that it lacks, if any."""
+        names = [
+            alias + meaning[len(full) :]
+            for node in self._at_the_top
+            for alias, full in _imported(node)
+            if f"{meaning}.".startswith(f"{full}.")
+        ]
+        if names:
+            return min(names, key=len), []
+        return meaning, [self.new_import(f"import {meaning.partition('.')[0]}")]
+
+    def new_import(self, line: str) -> Edit:
+        usual = [node for node in self._at_the_top if "__future__" not in self.code(node)]
+        first = self.parent(usual[0]) if usual else self.module.body[-1]
+        if usual and "torch" in line:
+            return self.after(
+                self.parent(next((n for n in reversed(usual) if "torch" in self.code(n)), usual[0])), line
+            )
+        return self.before(first, line)
+
+    def attribute_values(self, node: cst.CSTNode) -> list[Expression]:
+        """All that the enclosing class gives to `self.name`, as an attribute or as a buffer."""
+        owner, name, found = self.around(node, cst.ClassDef), dotted(node), list[Expression]()
+        for inner in walk(owner) if owner and name.startswith("self.") else ():
+            if isinstance(inner, cst.Assign) and any(dotted(target.target) == name for target in inner.targets):
+                found.append(inner.value)
+            elif isinstance(inner, cst.Call) and dotted(inner.func) == "self.register_buffer" and len(inner.args) > 1:
+                found += [inner.args[1].value] * (self.code(inner.args[0].value)[1:-1] == name[len("self.") :])
+        return found
+
+    def replace(self, node: cst.CSTNode, text: str) -> Edit:
+        start, end = self.span(node)
+        return Edit(file=self.name, start=start, end=end, text=text)
+
+    def replace_lines(self, first: cst.CSTNode, last: cst.CSTNode, text: str) -> Edit:
+        start, end = self._starts[self.lines(first).start - 1], self._starts[self.lines(last).stop - 1]
+        return Edit(file=self.name, start=start, end=end, text=text)
+
+    def remove(self, statement: cst.CSTNode) -> Edit:
+        block = self.parent(statement)
+        alone = isinstance(block, cst.IndentedBlock) and len(block.body) == 1
+        return self.replace(statement, "pass") if alone else self.replace_lines(statement, statement, "")
+
+    def before(self, statement: cst.CSTNode, lines: str) -> Edit:
+        """Above the comments that stand directly over it. Four spaces in `lines` are one level."""
+        decorators = getattr(statement, "decorators", ())
+        line = self.lines(decorators[0] if decorators else statement).start - 1
+        while line > 1 and self.text[self._starts[line - 1] : self._starts[line]].lstrip().startswith("#"):
+            line -= 1
+        return self._insert(self._starts[line], self.indent(statement), lines)
+
+    def after(self, statement: cst.CSTNode, lines: str) -> Edit:
+        return self._insert(self._starts[self.lines(statement).stop - 1], self.indent(statement), lines)
+
+    def _insert(self, offset: int, indent: str, lines: str) -> Edit:
+        own = (line.replace("    ", self.module.default_indent) for line in lines.split("\n"))
+        text = "".join((indent + line if line else "") + self.newline for line in own)
+        return Edit(file=self.name, start=offset, end=offset, text=text)
+
+    def with_keyword(self, call: cst.Call, name: str, value: str) -> Edit:
+        for argument in call.args:
+            if argument.keyword and argument.keyword.value == name:
+                return self.replace(argument.value, value)
+        if not call.args:
+            end = self.span(call)[1] - 1
+            return Edit(file=self.name, start=end, end=end, text=f"{name}={value}")
+        last = call.args[-1]
+        end = self.span(last.value.rpar[-1] if last.value.rpar else last.value)[1]
+        own_line = not self.indent(last).strip()
+        gap = self.newline + self.indent(last) if own_line else " "
+        return Edit(file=self.name, start=end, end=end, text=f",{gap}{name}={value}")
+
+    def is_free(self, name: str) -> bool:
+        return all(node.value != name for node in self.all(cst.Name))
+
+
+def _imported(node: cst.CSTNode) -> Iterator[tuple[str, str]]:
+    """Each name that a statement brings in, with its meaning."""
+    if isinstance(node, cst.Import):
+        for alias in node.names:
+            top = alias.evaluated_name.partition(".")[0]
+            yield (alias.evaluated_alias, alias.evaluated_name) if alias.evaluated_alias else (top, top)
+    elif isinstance(node, cst.ImportFrom) and not node.relative and not isinstance(node.names, cst.ImportStar):
+        for alias in node.names:
+            yield alias.evaluated_alias or alias.evaluated_name, f"{dotted(node.module)}.{alias.evaluated_name}"

@@ -1,0 +1,205 @@
+"""Follows every value through one update: what is computed twice, what waits for the device, and what memory lives.
+
+Values are numbered. The same operator on the same numbers gives the same number, so a repeat needs no look at the data.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
+
+from . import device, places
+from .model import dtype_name
+from .nesting import Nesting
+
+_WAITING_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal"}
+_WAITING_METHODS = {"tolist", "cpu", "numpy"}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "mkldnn_rnn_layer", "_cudnn_rnn"}
+_UNDEFINED = ("empty", "new_empty", "lift_fresh")
+
+
+class _Value:
+    def __init__(self, number: int, on_device: bool) -> None:
+        self.number = number
+        self.on_device = on_device
+        """It comes from the weights, so in a job on an accelerator it would live there."""
+
+
+class _Methods(TorchFunctionMode):  # type: ignore[misc]
+    """The waits that reach no operator when the tensor is on the CPU already."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        super().__init__()
+        self._flow = flow
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _WAITING_METHODS and args:
+            self._flow.see_wait(func.__name__, args[0])
+        return func(*args, **(kwargs or {}))
+
+
+class Dataflow(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, where: places.Places, place: Any, resident: Iterable[Any]) -> None:
+        super().__init__()
+        self._where, self._device = where, place
+        self._numbers = itertools.count()
+        self._values: dict[int, _Value] = {}
+        self._results: dict[Any, tuple[list[int], list[int]]] = {}
+        self._lines: dict[str, dict[str, Any]] = defaultdict(
+            lambda: {"seconds": 0.0, "repeated_seconds": 0.0, "times": 1, "callers": [], "largest_bytes": 0}
+        )
+        self._active: set[str] = set()
+        self._waits: Counter[tuple[str, str]] = Counter()
+        self._formats: Counter[tuple[str, str, str, bool]] = Counter()
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._peaks: dict[str, int] = defaultdict(int)
+        self._live_bytes = self._reductions = 0
+        self._autocast = False
+        self._called_at = ""
+        for tensor in resident:
+            self._value(device.local(tensor)).on_device = True
+        self._nesting = Nesting(self._enter_module)
+        self._methods = _Methods(self).__enter__()
+        self._synchronize = torch.cuda.synchronize
+        torch.cuda.synchronize = self._see_synchronize
+        self.__enter__()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frame = sys._getframe(1)
+        if _is_the_probes(frame):
+            return func(*args, **(kwargs or {}))
+        started = perf_counter()
+        output = func(*args, **(kwargs or {}))
+        device.wait_for_stream(self._device)
+        seconds = perf_counter() - started
+        with torch._C.DisableTorchFunction():
+            self._see(func, args, kwargs or {}, output, seconds, frame)
+        return output
+
+    def _see(self, func: Any, args: Any, kwargs: dict[str, Any], output: Any, seconds: float, frame: Any) -> None:
+        name, stack = func._overloadpacket.__name__, self._where.of(frame)
+        phase = "backward" if torch._C._current_graph_task_id() != -1 else places.phase(frame)
+        self._active.update(stack)
+        self._seconds["recompute" if phase == "backward" and torch.is_grad_enabled() else "other"] += seconds
+        arguments = tree_flatten((args, kwargs))[0]
+        outputs = [tensor for tensor in tree_flatten(output)[0] if _is_plain(tensor)]
+        times = self._number(func, arguments, [*_written(func, args, kwargs)], outputs)
+        self._peaks[phase] = max(self._peaks[phase], self._live_bytes)
+        if not stack or phase in ("backward", "optimizer"):
+            return
+        if func.namespace == "c10d":
+            self._waits[stack[0], "collective"] += 1
+        elif name in _WAITING_OPERATORS:
+            self.see_wait("item" if name == "_local_scalar_dense" else name, arguments[0])
+        line = self._lines[stack[0]]
+        line["seconds"] += seconds
+        line["largest_bytes"] = max([line["largest_bytes"], *(t.numel() * t.element_size() for t in outputs)])
+        if times > 1:
+            line["repeated_seconds"] += seconds
+            line["times"] = max(line["times"], times)
+            line["callers"] = sorted({*line["callers"], *stack[1:2]})[:4]
+        floats = [tensor for tensor in outputs if tensor.is_floating_point() and tensor.dim()]
+        if floats and self._nesting.current and self._value(floats[0]).on_device:
+            self._formats[self._nesting.current, stack[0], dtype_name(floats[0].dtype), name in _PRODUCTS] += 1
+
+    def _number(self, func: Any, arguments: list[Any], written: list[Any], outputs: list[Any]) -> int:
+        """Gives the results their numbers, and returns how often this very computation has been made."""
+        inputs = [self._value(tensor) for tensor in arguments if _is_plain(tensor)]
+        results = [value for value in map(self._value, outputs) if not any(value is given for given in inputs)]
+        results += map(self._value, written)
+        if not results:
+            return 1  # a view
+        key = (func, *map(self._describe, arguments))
+        unknown = torch.Tag.nondeterministic_seeded in func.tags or func.__name__.startswith(_UNDEFINED)
+        fresh = ([next(self._numbers) for _ in results], [0])
+        numbers, count = fresh if unknown else self._results.setdefault(key, fresh)
+        on_device = any(value.on_device for value in inputs)
+        for value, number in zip(results, numbers):
+            value.number, value.on_device = number, on_device
+        count[0] += 1
+        return count[0]
+
+    def _describe(self, argument: Any) -> Any:
+        if _is_plain(argument):
+            layout = argument.storage_offset(), argument.shape, argument.stride(), argument.dtype
+            return self._value(argument).number, layout
+        return next(self._numbers) if torch.is_tensor(argument) else repr(argument)
+
+    def _value(self, tensor: Any) -> _Value:
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._values:
+            size = storage.nbytes() if tensor.device == self._device else 0
+            self._values[id(storage)] = _Value(next(self._numbers), tensor.requires_grad)
+            self._live_bytes += size
+            weakref.finalize(storage, self._forget, id(storage), size)
+        return self._values[id(storage)]
+
+    def _forget(self, key: int, size: int) -> None:
+        del self._values[key]
+        self._live_bytes -= size
+
+    def see_wait(self, kind: str, tensor: Any) -> None:
+        frame = sys._getframe(1)
+        if not _is_plain(tensor) or _is_the_probes(frame) or places.phase(frame) in ("data", "optimizer"):
+            return
+        if tensor.device == self._device and (self._device.type != "cpu" or self._value(tensor).on_device):
+            self._waits[self._where.nearest(frame), kind] += 1
+            self._active.update(self._where.of(frame))
+
+    def _see_synchronize(self, *args: Any, **kwargs: Any) -> None:
+        if not places.in_probe(sys._getframe(1)):
+            self._waits[self._where.nearest(sys._getframe(1)), "synchronize"] += 1
+        self._synchronize(*args, **kwargs)
+
+    def _enter_module(self, name: str, module: Any, args: Any) -> None:
+        self._autocast |= device.autocasts(self._device.type)
+        if torch.is_grad_enabled() and getattr(module, "require_backward_grad_sync", False):
+            self._reductions += 1
+            self._called_at = self._where.nearest(sys._getframe())
+
+    def report(self) -> dict[str, Any]:
+        self.__exit__(None, None, None)
+        self._methods.__exit__(None, None, None)
+        self._nesting.close()
+        torch.cuda.synchronize = self._synchronize
+        return {
+            "lines": dict(self._lines),
+            "active": sorted(self._active),
+            "waits": [{"place": place, "kind": kind, "count": n} for (place, kind), n in self._waits.items()],
+            "formats": [
+                {"module": module, "place": place, "dtype": dtype, "product": product, "count": n}
+                for (module, place, dtype, product), n in self._formats.items()
+            ],
+            "recompute_share": self._seconds["recompute"] / (sum(self._seconds.values()) or 1.0),
+            "peak_bytes": dict(self._peaks),
+            "reductions": self._reductions,
+            "reduced_at": self._called_at,
+            "autocast": self._autocast,
+        }
+
+
+def _is_the_probes(frame: Any) -> bool:
+    """Inside its optimizer hooks, which sample gradients and weights."""
+    return any(outer.f_code.co_name == "call" and places.in_probe(outer) for outer in places.frames(frame))
+
+
+def _is_plain(thing: Any) -> bool:
+    plain = type(thing) in (torch.Tensor, torch.nn.Parameter)
+    return plain and thing.layout == torch.strided and not thing.is_nested
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterable[Any]:
+    for index, formal in enumerate(func._schema.arguments):
+        if formal.alias_info is not None and formal.alias_info.is_write:
+            given = args[index] if index < len(args) else kwargs.get(formal.name)
+            yield from filter(_is_plain, tree_flatten(given)[0])

@@ -1,0 +1,89 @@
+"""Times one module by itself, forward and backward, on the arguments that it got in a real update."""
+
+from __future__ import annotations
+
+import statistics
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map
+
+from . import device
+from .model import dtype_name
+from .nesting import Nesting
+
+_SECONDS, _FEWEST, _WARM_UP = 1.5, 5, 2
+
+
+class Microbenchmark:
+    def __init__(self, wanted: str, place: Any) -> None:
+        self._wanted, self._device = {wanted, f"model.{wanted}"}, place
+        self._module: Any = None
+        self._given: Any = None
+        self._autocast: Any = None
+        self._calls = 0
+        self._nesting = Nesting(self._look)
+        self._hook: Any = None
+
+    def _look(self, name: str, module: Any, args: Any) -> None:
+        if self._module is None and (name in self._wanted or type(module).__name__ in self._wanted):
+            self._module, forward = module, module.forward
+
+            def watched(*args: Any, **kwargs: Any) -> Any:  # a global hook is not shown keyword arguments
+                self._keep(args, kwargs)
+                return forward(*args, **kwargs)
+
+            module.forward, self._hook = watched, forward
+
+    def _keep(self, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+            self._calls += 1
+            self._given = self._given or tree_map(_leaf, (args, kwargs))
+            self._autocast = _autocast_dtype(self._device.type)
+
+    def report(self) -> dict[str, Any]:
+        self._nesting.close()
+        if self._given is None:
+            return {"modules": list(self._nesting.modules)}
+        self._module.forward = self._hook
+        times: list[tuple[float, float]] = []
+        while len(times) < _WARM_UP + _FEWEST or (sum(map(sum, times)) < _SECONDS and len(times) < 1000):
+            times.append(self._once())
+        forward, backward = (statistics.median(column[_WARM_UP:]) for column in zip(*times))
+        tensors = [thing for thing in tree_flatten(self._given)[0] if torch.is_tensor(thing)]
+        return {
+            "inputs": [f"{dtype_name(tensor.dtype)}{list(tensor.shape)}" for tensor in tensors],
+            "calls": self._calls,
+            "forward_seconds": forward,
+            "backward_seconds": backward,
+        }
+
+    def _once(self) -> tuple[float, float]:
+        leaves = [*tree_flatten(self._given)[0], *self._module.parameters()]
+        with torch.enable_grad(), torch.autocast(self._device.type, self._autocast, self._autocast is not None):
+            args, kwargs = tree_map(lambda thing: thing.clone() if torch.is_tensor(thing) else thing, self._given)
+            started = self._now()
+            outputs = list(filter(_is_learnt, tree_flatten(self._module(*args, **kwargs))[0]))
+            forward = self._now() - started
+        seeds = [torch.ones_like(output) for output in outputs]
+        started = self._now()
+        if outputs:  # `grad` leaves the job's gradients, and DDP's hooks on them, alone
+            torch.autograd.grad(outputs, list(filter(_is_learnt, leaves)), seeds, allow_unused=True)
+        return forward, self._now() - started
+
+    def _now(self) -> float:
+        device.synchronize(self._device)
+        return perf_counter()
+
+
+def _is_learnt(thing: Any) -> bool:
+    return bool(torch.is_tensor(thing) and thing.requires_grad)
+
+
+def _leaf(thing: Any) -> Any:
+    return thing.detach().clone().requires_grad_(thing.requires_grad) if torch.is_tensor(thing) else thing
+
+
+def _autocast_dtype(kind: str) -> Any:
+    return torch.autocast(kind).fast_dtype if device.autocasts(kind) else None

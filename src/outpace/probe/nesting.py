@@ -1,0 +1,56 @@
+"""Knows which module is running, by its name in the outermost one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from .model import without_wrappers
+
+Watcher = Callable[[str, Any, Any], None]
+
+
+class Nesting:
+    """The watchers get a module's name, the module, and its arguments or its output."""
+
+    def __init__(self, entered: Watcher | None = None, left: Watcher | None = None) -> None:
+        self.modules: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._running: list[str] = []
+        self._entered, self._left = entered, left
+        self._hooks = [
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+        ]
+
+    @property
+    def current(self) -> str:
+        return self._running[-1] if self._running else ""
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _enter(self, module: Any, args: Any) -> None:
+        if id(module) not in self._names:
+            self._name_all(module)
+        if self._entered:
+            self._entered(self._names[id(module)], module, args)
+        self._running.append(self._names[id(module)])
+
+    def _leave(self, module: Any, args: Any, output: Any) -> None:
+        if self._running:
+            name = self._running.pop()
+            if self._left:
+                self._left(name, module, output)
+
+    def _name_all(self, root: Any) -> None:
+        first = not self.modules and next(root.parameters(), None) is not None
+        prefix = "model" if first else type(root).__name__
+        for path, module in root.named_modules():
+            name = f"{prefix}.{without_wrappers(path + '.')}".strip(".")
+            self._names.setdefault(id(module), name)
+            if first or self.modules:
+                self.modules[name] = module

@@ -1,0 +1,88 @@
+"""Times each operator with torch's profiler, and gives it to the line and the module that asked for it."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.autograd.profiler import record_function
+from torch.overrides import TorchFunctionMode
+
+from .nesting import Nesting
+from .places import Places
+
+_MARK, _BETWEEN = "@ ", " | "
+_NODE = "autograd::engine::evaluate_function"
+
+
+class _Labels(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, where: Places) -> None:
+        super().__init__()
+        self._where = where
+        self.nesting = Nesting()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__", "size", "dim") or name.startswith("_record_function"):
+            return func(*args, **(kwargs or {}))
+        with record_function(f"{_MARK}{self._where.nearest(sys._getframe())}{_BETWEEN}{self.nesting.current}"):
+            return func(*args, **(kwargs or {}))
+
+
+class Operators:
+    """Labels would make a compiled model compile again, so there the operators stay without them."""
+
+    def __init__(self, where: Places, on_cpu: bool, labelled: bool, trace: str | None) -> None:
+        self._on_cpu, self._trace = on_cpu, trace
+        kinds = [torch.profiler.ProfilerActivity.CPU] if on_cpu else torch.profiler.supported_activities()
+        self._profiler = torch.profiler.profile(activities=kinds)
+        self._profiler.start()
+        self._labels = _Labels(where).__enter__() if labelled else None
+
+    def report(self) -> dict[str, Any]:
+        if self._labels:
+            self._labels.__exit__(None, None, None)
+            self._labels.nesting.close()
+        self._profiler.stop()
+        if self._trace:
+            self._profiler.export_chrome_trace(self._trace)
+        events = [event for event in self._profiler.events() if event.device_type.name == "CPU"]
+        # A backward node has the sequence number of the forward operator that made it.
+        makers = {e.sequence_nr: label for e in events if e.sequence_nr >= 0 and (label := _label(e, {})[0])}
+        totals: dict[tuple[str, str, bool], list[float]] = defaultdict(lambda: [0.0, 0])
+        for event in events:
+            if _is_work(event):
+                label, backward = _label(event, makers)
+                total = totals[event.name, label, backward]
+                total[0] += (event.self_cpu_time_total if self._on_cpu else _device_time(event)) / 1e6
+                total[1] += 1
+        rows = []
+        for (name, label, backward), (seconds, calls) in totals.items():
+            place, _, module = label.partition(_BETWEEN)
+            measured = {"backward": backward, "seconds": seconds, "calls": calls}
+            rows.append({"name": name.replace("aten::", ""), "place": place, "module": module, **measured})
+        return {"operators": rows}
+
+
+def _is_work(event: Any) -> bool:
+    names = (_MARK, _NODE, "Optimizer.", "enumerate(DataLoader)", "DistributedDataParallel", "gloo:", "nccl:")
+    return not event.name.startswith(names) and not event.is_async
+
+
+def _device_time(event: Any) -> float:
+    return float(sum(kernel.duration for kernel in event.kernels))
+
+
+def _label(event: Any, makers: dict[int, str]) -> tuple[str, bool]:
+    backward = False
+    while event is not None:
+        if event.name.startswith(_NODE):
+            backward = True
+            if event.sequence_nr in makers or not makers:
+                return makers.get(event.sequence_nr, ""), True
+        elif event.name.startswith(_MARK):
+            return event.name[len(_MARK) :], backward
+        event = event.cpu_parent
+    return "", backward

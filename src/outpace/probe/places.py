@@ -1,0 +1,80 @@
+"""Turns the running stack into places in the job's code, written as `file:line function`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PROBE = os.path.dirname(__file__) + os.sep
+_PYTHON = os.path.dirname(os.__file__) + os.sep
+_PACKAGES = "-packages" + os.sep
+# The outermost of these on a stack gives its phase, except that communication wins from anywhere.
+_PHASES = (
+    ("utils/data/", "data"),
+    ("autograd/", "backward"),
+    ("optim/", "optimizer"),
+    ("nn/utils/clip_grad", "optimizer"),
+    ("nn/modules/module.py", "forward"),
+)
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def in_torch(frame: FrameType, part: str = "") -> bool:
+    return frame.f_code.co_filename.startswith(_TORCH + part)
+
+
+def in_probe(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PROBE)
+
+
+def phase(frame: FrameType | None) -> str:
+    found = "between"
+    for outer in frames(frame):
+        if in_torch(outer, "distributed/distributed_c10d"):
+            return "communication"
+        name = next((name for part, name in _PHASES if in_torch(outer, part)), None)
+        # A closure runs both passes inside the optimizer's step.
+        if name and not (name == "optimizer" and found in ("forward", "backward")):
+            found = name
+    return found
+
+
+class Places:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._roots = [root + os.sep for root in (config["copy"], config["project"]) if root]
+        self._names: dict[str, str | None] = {}
+
+    def of(self, frame: FrameType | None) -> list[str]:
+        """Innermost first, without torch's and Python's own frames."""
+        return [place for place in map(self.at, frames(frame)) if place]
+
+    def nearest(self, frame: FrameType | None) -> str:
+        return next(filter(None, map(self.at, frames(frame))), "")
+
+    def at(self, frame: FrameType) -> str | None:
+        return self.written(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+    def written(self, path: str, line: int, function: str) -> str | None:
+        if path not in self._names:
+            self._names[path] = self._name(path)
+        return self._names[path] and f"{self._names[path]}:{line} {function}"
+
+    def _name(self, path: str) -> str | None:
+        path = path if path.startswith("<") else os.path.abspath(path)
+        if path.startswith((_TORCH, _PROBE, "<")):
+            return None
+        if _PACKAGES in path:
+            return path.rpartition(_PACKAGES)[2]
+        root = next((root for root in self._roots if path.startswith(root)), None)
+        return path[len(root) :] if root else None if path.startswith(_PYTHON) else path

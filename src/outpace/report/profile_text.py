@@ -1,0 +1,44 @@
+"""A profile in words, the same for people and for patch authors."""
+
+from outpace.diagnose.finding import Finding
+from outpace.diagnose.profile import Microbenchmark, Profile
+from outpace.units import duration, size
+
+Table = list[tuple[str, ...]]
+
+
+def finding_rows(findings: list[Finding]) -> Table:
+    return [(_worth(finding), finding.sentence) for finding in findings]
+
+
+def _worth(finding: Finding) -> str:
+    return "check" if finding.wrong else f"up to {finding.ceiling:.2f}x" if finding.ceiling >= 1.005 else "note"
+
+
+def tables(profile: Profile, most_rows: int) -> dict[str, Table]:
+    shares = {
+        "Operators": profile.operators,
+        "Modules, without their children": profile.modules,
+        "Lines": profile.lines,
+    }
+    found = {"Findings": finding_rows(profile.findings), "Hot spots": finding_rows(profile.hot_spots)}
+    for heading, rows in shares.items():
+        found[heading] = [(f"{r.share:.0%}", r.name, r.place * (r.place != r.name)) for r in rows[:most_rows]]
+    peaks = {f"peak in {phase}": peak for phase, peak in profile.peak_bytes.items() if phase != "between"}
+    found["Tensor memory"] = [(size(number), name) for name, number in (profile.resident_bytes | peaks).items()]
+    return {heading: rows for heading, rows in found.items() if rows}
+
+
+def headline(profile: Profile) -> str:
+    phases = ", ".join(f"{phase} {share:.0%}" for phase, share in profile.phase_shares.items() if share >= 0.005)
+    return f"An update takes {duration(profile.update_seconds)}: {phases}."
+
+
+def plain(profile: Profile) -> str:
+    parts = [[f"{heading}:", *("  ".join(row) for row in rows)] for heading, rows in tables(profile, 6).items()]
+    return "\n".join([headline(profile), *(line for part in parts for line in part)])
+
+
+def microbenchmark_row(found: Microbenchmark) -> str:
+    times = f"forward {duration(found.forward_seconds)}, backward {duration(found.backward_seconds)}"
+    return f"{times}, on {', '.join(found.inputs)}; called {found.calls} times an update"

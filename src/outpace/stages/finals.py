@@ -1,0 +1,108 @@
+"""The best candidate, confirmed by runs that had no part in choosing it."""
+
+from outpace.job import variant
+from outpace.job.spec import Choice
+from outpace.journal.records import Options, Outcome, Setup, Trial
+from outpace.run.failure import LaunchFailed
+from outpace.search.space import Point
+from outpace.stages.campaign import Campaign
+from outpace.units import count
+from outpace.verify.verdict import Verdict, within
+from outpace.workloads.context import Context
+
+_OF_THE_BASELINE_ALONE = ("completes", "finite", "clocks", "reproduces")
+_MOST_FINALISTS = 4
+
+
+class Finals:
+    def __init__(self, campaign: Campaign) -> None:
+        self._campaign, self._context, self._menu = campaign, campaign.context, campaign.menu
+        self._timed: list[Choice] = []
+        """The finalists whose pairs were read in this sitting."""
+
+    def outcome(self) -> Outcome:
+        return self._or_the_earlier(self._confirm_the_best())
+
+    def _or_the_earlier(self, outcome: Outcome) -> Outcome:
+        """A resume keeps a confirmed gain that is clearly larger. The larger of two close ones would flatter."""
+        earlier = self._context.run.get("outcome", Outcome)
+        if not (earlier and earlier.speedup and _still_allowed(earlier, self._menu.options)):
+            return outcome
+        settings = {change.key: change.after for change in earlier.changes}
+        trials = [trial for trial in self._campaign.in_the_space() if trial.settings == settings]
+        if not trials or trials[-1].fate != "ran" or settings in self._timed:
+            return outcome
+        if outcome.speedup and outcome.speedup.high > earlier.speedup.low:
+            return outcome
+        return earlier.model_copy(update={"notes": [], "complete": outcome.complete})
+
+    def _confirm_the_best(self) -> Outcome:
+        """The next leader gets its turn only after a failure or too slow a start, never after a poor speedup.
+        So the interval needs no correction for the choice.
+        """
+        campaign, menu = self._campaign, self._menu
+        too_slow: list[Point] = []
+        for _ in range(_MOST_FINALISTS):
+            left = (p for p in campaign.finalists() if p not in too_slow and not (too_slow and menu.starts_slowly(p)))
+            if (point := next(left, None)) is None:
+                break
+            trial = campaign.trial_of(point).model_copy()
+            self._context.progress.expect(campaign.reserve(point))
+            try:
+                verdict = campaign.workload.verify_finalist(menu.variant(trial.settings), campaign.reserve(point))
+                if not campaign.runner.reject_unless_same(trial, verdict) and (outcome := self._confirm(trial)):
+                    return outcome
+            except LaunchFailed as failure:
+                campaign.runner.attribute(trial, failure)
+                if failure.cause == "out_of_time" or trial.fate == "machine_fault":
+                    why = f"a run {failure.summary}. `--resume` tries again"
+                    campaign.notes.append(f"The best candidate was not confirmed: {why}.")
+                    return _no_gain(self._context, complete=False)
+            if trial.fate == "ran":
+                too_slow.append(point)
+            else:
+                campaign.record(trial)
+        return _no_gain(self._context, complete=True)
+
+    def _confirm(self, trial: Trial) -> Outcome | None:
+        candidate, notes = self._menu.variant(trial.settings), self._campaign.notes
+        confirmation = self._campaign.workload.confirm(candidate)
+        speedup, measurement = confirmation.speedup, confirmation.measurement
+        best = f"The best candidate ({trial.label})"
+        if self._campaign.runner.reject_unless_same(trial, confirmation.verdict):
+            return None
+        if speedup is None or measurement is None:
+            notes.append(f"{best} was not confirmed before the time ran out. `--resume` goes on from here.")
+            return _no_gain(self._context, complete=False)
+        self._timed.append(trial.settings)
+        if speedup.speed != "faster":
+            more = "" if confirmation.settled else " `--resume` adds more pairs."
+            notes.append(f"{best} measured {speedup.low:.2f}x to {speedup.high:.2f}x, which is no sure gain.{more}")
+            return _no_gain(self._context, complete=confirmation.settled)
+        length, break_even = self._menu.options.run_length, measurement.break_even_updates or 0
+        if length and break_even > length:
+            notes.append(f"{best} starts so slowly that it pays only after {count(break_even, 'update')}.")
+            return None
+        return Outcome(
+            **dict(confirmation.verdict),
+            speed=speedup.speed,
+            speedup=speedup,
+            changes=self._menu.changes(trial.settings),
+            command=candidate.command.text(),
+            patch=variant.diff(self._menu.project, self._menu.variant({}), candidate),
+            files={name: variant.sha256(content) for name, content in candidate.files.items()},
+            measurement=measurement,
+            complete=confirmation.settled,
+        )
+
+
+def _still_allowed(outcome: Outcome, options: Options) -> bool:
+    if not (outcome.level and outcome.measurement and within(outcome.level, options.allow)):
+        return False
+    return not options.memory_cap_bytes or outcome.measurement.peak_bytes[1] <= options.memory_cap_bytes
+
+
+def _no_gain(context: Context, complete: bool) -> Outcome:
+    verdict, job = context.run.require("verdict", Verdict, "baseline"), context.run.require("setup", Setup).job
+    checks = [check for check in verdict.checks if check.name in _OF_THE_BASELINE_ALONE]
+    return Outcome(result="same", checks=checks, command=job.launch.text(), complete=complete)

@@ -1,0 +1,143 @@
+"""What a run may change: the job's settings and its patches, less what the user has ruled out."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from outpace.experience import catalogue
+from outpace.job import layout, variant
+from outpace.job.patch import Patch, Texts
+from outpace.job.spec import Choice, Job, Setting
+from outpace.job.variant import Variant
+from outpace.journal.records import Change, Offer, Options, Setup, Trial
+from outpace.journal.store import Run
+from outpace.search.space import Dimension, Point
+from outpace.verify.verdict import within
+
+
+@dataclass(frozen=True)
+class Menu:
+    project: Path
+    job: Job
+    options: Options
+    patches: list[Patch]
+    sealed: bool = True
+    """Whether code that a model wrote runs sealed."""
+
+    @classmethod
+    def of(cls, project: Path, run: Run) -> "Menu":
+        setup = run.require("setup", Setup)
+        patches = [offer.patch for offer in run.all("offer", Offer) if offer.status == "offered"]
+        return cls(project, setup.job, setup.options, patches, setup.sealed is not False)
+
+    @cached_property
+    def texts(self) -> Texts:
+        """The files that a patch may change. A link would write through to a file that was not measured."""
+        limits = self.options.restrictions
+        names = [n for n in self.job.editable if not self.job.locked.holds(n) and n not in limits.files]
+        names = [n for n in names if n.endswith(".py") and layout.project_file(self.project, n) == n]
+        return {} if limits.no_patches else {name: layout.read_text(self.project / name) for name in names}
+
+    def objection(self, patch: Patch) -> str | None:
+        limits = self.options.restrictions
+        if closed := [name for name in patch.files if name not in self.texts]:
+            return f"{closed[0]} may not be changed"
+        topics = [limits.topic_in(patch.mechanism or ""), *(limits.topic_of(edit, self.texts) for edit in patch.edits)]
+        return next((f"it touches {topic}, which the instruction rules out" for topic in topics if topic), None)
+
+    @cached_property
+    def dimensions(self) -> list[Dimension]:
+        taken: set[str] = set()
+        found = _reachable([d for n, s in self.job.settings.items() if (d := self._of_setting(n, s, taken))], self.job)
+        offered: list[Patch] = []
+        for patch in self.patches:
+            # Where the job has a setting for it, that is the smaller change.
+            covered = {patch.mechanism, patch.group} & taken
+            if not covered and not self.objection(patch) and (self.options.rewrites or patch.author != "rewrite"):
+                found.append(_of_patch(patch, offered))
+                offered.append(patch)
+        return found
+
+    def _of_setting(self, name: str, setting: Setting, taken: set[str]) -> Dimension | None:
+        values = [v for v in dict.fromkeys(setting.values) if v != setting.current and self.job.completed({name: v})]
+        if not values or not (setting.level == "rounding" or within(setting.level, self.options.allow)):
+            return None
+        spellings = [setting.mechanism] if setting.mechanism else [name, setting.spelling]
+        dimension = catalogue.dimension(name, [setting.current, *values], spellings, taken)
+        slow = setting.slow_start or (dimension.known and catalogue.mechanisms()[dimension.key].slow_start)
+        moved = {n: s for n, s in self.job.settings.items() if name in (n, s.balances)}
+        limits = self.options.restrictions
+        if any(n in limits.settings or s.file in limits.files for n, s in moved.items()):
+            return None
+        ruled_out = limits.topic_in(" ".join([dimension.key, *moved, setting.spelling]))
+        return None if ruled_out else replace(dimension, slow_start=slow, when=dict(setting.when))
+
+    @property
+    def planned_trials(self) -> int:
+        """About how many the search makes before it expects no more gain."""
+        sizes = [len(dimension.values) for dimension in self.dimensions]
+        return min(self.options.trials, math.prod(sizes) - 1, sum(sizes) - len(sizes) + 2)
+
+    @property
+    def described(self) -> list[dict[str, object]]:
+        titles = {patch.key: patch.title for patch in self.patches}
+        titles |= {name: setting.spelling for name, setting in self.job.settings.items()}
+        return [
+            {"name": d.name, "is": titles[d.name], "current": d.values[0], "values": d.values[1:]}
+            for d in self.dimensions
+        ]
+
+    def holds(self, point: Point) -> bool:
+        return point.keys() <= {dimension.name for dimension in self.dimensions}
+
+    def starts_slowly(self, point: Point) -> bool:
+        return any(dimension.slow_start and dimension.name in point for dimension in self.dimensions)
+
+    def choice(self, point: Point) -> Choice:
+        return self.job.completed(point) or {}
+
+    def point_of(self, trial: Trial) -> Point:
+        following = {name for name, setting in self.job.settings.items() if setting.balances}
+        return {name: value for name, value in trial.settings.items() if name not in following}
+
+    def patches_in(self, choice: Choice) -> list[Patch]:
+        return [patch for patch in self.patches if patch.key in choice]
+
+    def variant(self, choice: Choice) -> Variant:
+        patches = self.patches_in(choice)
+        built = variant.build(
+            self.project, self.job, {n: v for n, v in choice.items() if n in self.job.settings}, patches
+        )
+        return replace(built, sealed=self.sealed and any(patch.author != "rewrite" for patch in patches))
+
+    def diff(self, patch: Patch) -> str:
+        return variant.diff(self.project, self.variant({}), variant.build(self.project, self.job, {}, [patch]))
+
+    def changes(self, choice: Choice) -> list[Change]:
+        settings = [
+            Change(name=name, passed_as=setting.spelling, file=setting.file, before=setting.current, after=value)
+            for name, value in choice.items()
+            if (setting := self.job.settings.get(name))
+        ]
+        return settings + [
+            Change(kind="patch", name=p.name, file=p.files[0], after=True, title=p.title, author=p.author)
+            for p in self.patches_in(choice)
+        ]
+
+
+def _of_patch(patch: Patch, earlier: list[Patch]) -> Dimension:
+    """One that the catalogue does not know is like no other job's."""
+    digest = "#" + variant.sha256(repr(patch.edits).encode(errors="replace"))[:8]
+    key = patch.mechanism or (patch.name if patch.author == "rewrite" else digest)
+    excluded: Point = {other.key: False for other in earlier if other.excludes(patch)}
+    return Dimension(patch.key, (False, True), key, patch.amounts, bool(patch.mechanism), patch.slow_start, excluded)
+
+
+def _reachable(found: list[Dimension], job: Job) -> list[Dimension]:
+    """A condition on a setting that stays as it is either always holds or never does."""
+    names = {dimension.name for dimension in found}
+    kept = [d for d in found if all(n in names or job.settings[n].current == v for n, v in d.when.items())]
+    if len(kept) < len(found):
+        return _reachable(kept, job)
+    return [replace(d, when={name: value for name, value in d.when.items() if name in names}) for d in kept]

@@ -1,0 +1,142 @@
+"""Launches that look inside an update: a profile, a trace of the modules' values, and a microbenchmark."""
+
+import difflib
+import re
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from outpace.diagnose import paths
+from outpace.diagnose.departure import Mark
+from outpace.diagnose.diagnosis import phase_shares
+from outpace.diagnose.profile import Microbenchmark, Scene
+from outpace.diagnose.recording import Dataflow, Recording, Sites, Stacks, split
+from outpace.errors import OutpaceError
+from outpace.job.variant import Variant
+from outpace.redaction import redact
+from outpace.run.launch import Launch, Limits
+from outpace.run.listener import Event
+from outpace.run.spawn import Mode
+from outpace.run.spy import Spy
+from outpace.run.workspace import Workspace
+from outpace.verify.evidence import Audit
+
+_SAMPLED_SECONDS = 1.5
+
+
+@dataclass(frozen=True)
+class Profiles:
+    workspace: Workspace
+    limits: Limits
+
+    def record(self, variant: Variant, audit: Audit, warmup: int, trace: Path | None) -> Recording:
+        assert audit.machine is not None
+        warmup, sampled, followed = _looks(audit, warmup)
+        with Launch(self.workspace, variant, Mode(profile=True), self.limits) as launch:
+            launch.advance(1)
+            early_output = launch.output()
+            launch.advance(warmup)
+            update_seconds, stacks, spied = self._sample(launch, sampled)
+            written = launch.temporary_folder / "outpace-trace.json"
+            operators = _watch(launch, "operators", trace=trace and str(written))["operators"]
+            sites = Sites.model_validate(launch.ask("sites")[0])
+            output = f"{early_output}\n{launch.output()}"
+            # Last, since a compiled model may stay uncompiled after it.
+            flows = [Dataflow.model_validate(_watch(launch, "dataflow")) for _ in range(followed)]
+            if trace and written.is_file() and not written.is_symlink():
+                trace.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(written, trace)
+        return Recording(
+            on_cpu=audit.machine.device == "cpu",
+            update_seconds=update_seconds,
+            micro_batches=max(1, audit.ranks[0].updates[-1].batch.calls),
+            phase_shares=phase_shares(audit, warmup),
+            stacks=stacks,
+            spied=spied,
+            operators=operators,
+            dataflow=_in_every_update(flows),
+            sites=sites,
+            warnings=paths.slow_path_warnings(redact(output)),
+        )
+
+    def _sample(self, launch: Launch, updates: int) -> tuple[float, Stacks, bool]:
+        spy = Spy(launch.ranks[0].connection.process_id, self.workspace.new_request().scratch / "spy")
+        try:
+            launch.ask("stacks")
+            seconds = launch.advance(launch.update + updates).seconds / updates
+        finally:
+            holders = spy.holders()
+        stacks = Stacks.model_validate(launch.ask("report")[0])
+        for stay in stacks.stays:
+            stay.seconds /= updates
+        stacks.compile_seconds /= updates
+        for thread in stacks.threads:  # the probe knows which are the job's other threads, and where they are
+            thread.seconds = holders.get(thread.name, 0.0) * seconds if holders else thread.seconds / updates
+        return seconds, stacks, bool(holders)
+
+    def marks(self, variant: Variant, update: int) -> list[Mark]:
+        """Hooks on every module would break a compiled graph, so nothing is compiled."""
+        environment = {**variant.command.environment, "TORCHDYNAMO_DISABLE": "1"}
+        eager = replace(variant, command=variant.command.model_copy(update={"environment": environment}))
+        with Launch(self.workspace, eager, Mode(profile=True, trace_modules=update == 1), self.limits) as launch:
+            launch.advance(1)
+            if update > 2:
+                launch.advance(update - 1)
+            answer = _watch(launch, "modules") if update > 1 else launch.ask("report")[0]
+        return [Mark.model_validate(mark) for mark in answer["marks"]]
+
+    def microbenchmark(self, variant: Variant, module: str) -> Microbenchmark:
+        with Launch(self.workspace, variant, Mode(profile=True), self.limits) as launch:
+            launch.advance(1)
+            answer = _watch(launch, "microbenchmark", module=module.replace("*", "0"))
+        if "modules" in answer:
+            near = difflib.get_close_matches(f"model.{module}", answer["modules"], n=6, cutoff=0)
+            raise OutpaceError(f"No module {module} is called in an update.", f"Near names: {', '.join(near)}.")
+        return Microbenchmark(module=module, **answer)
+
+
+def _looks(audit: Audit, warmup: int) -> tuple[int, int, int]:
+    """Updates to warm up, to sample and to follow. They fit into those that the job is known to have."""
+    seconds = min(sum(update.phases.values()) for update in audit.ranks[0].updates)
+    followed = 2 if audit.length > 6 else 1
+    warmup = max(2, min(warmup, audit.length - followed - 2))
+    return warmup, max(1, min(round(_SAMPLED_SECONDS / seconds), audit.length - warmup - followed - 1)), followed
+
+
+def _watch(launch: Launch, instrument: str, **fields: object) -> Event:
+    launch.ask(instrument, **fields)
+    launch.advance(launch.update + 1)
+    return launch.ask("report")[0]
+
+
+def _in_every_update(flows: list[Dataflow]) -> Dataflow:
+    """Logging or evaluation may fall on one of them."""
+    quietest = min(flows, key=lambda flow: len(flow.active))
+    waits = [wait for wait in quietest.waits if all(wait.place in [w.place for w in flow.waits] for flow in flows)]
+    return quietest.model_copy(update={"waits": waits})
+
+
+def scene_of(seen: Recording, audit: Audit) -> Scene:
+    machine, flow = audit.machine, seen.dataflow
+    assert machine is not None
+    major, minor = map(int, re.findall(r"\d+", machine.versions["torch"])[:2])
+
+    def own(place: str) -> bool:
+        return split(place)[0] in audit.sources
+
+    repeating = {p: line for p, line in flow.lines.items() if line.repeated_seconds > 0.4 * line.seconds}
+    return Scene(
+        device=machine.device,
+        torch_version=(major, minor),
+        cores=machine.cores,
+        ranks=machine.ranks,
+        micro_batches=seen.micro_batches,
+        phase_shares=seen.phase_shares,
+        active=list(filter(own, [*flow.active, *seen.sites.lines])),
+        line_shares={place: share for place, share in seen.line_shares.items() if own(place)},
+        largest_bytes={place: line.largest_bytes for place, line in flow.lines.items() if own(place)},
+        repeated=sorted({place for p, line in repeating.items() for place in (p, *line.callers) if own(place)}),
+        peak_bytes=max(flow.peak_bytes.values(), default=0),
+        reductions=flow.reductions,
+        sites=seen.sites,
+    )
