@@ -30,6 +30,8 @@ def sparse_attention(query, key, value, allowed, scale=None):
 def _to_sdpa(source: Source, scene: Scene) -> Edits:
     for found in written_attention.find(source, scene):
         options, uses, built_by = _mask_options(found)
+        if found.mask and found.mask.finite and scene.torch_version < (2, 5) and "is_causal" not in options[0]:
+            continue  # a row that is all blocked would give NaN
         options += [f"dropout_p={found.dropout}"] if found.dropout else []
         function, imports = source.spell("torch.nn.functional.scaled_dot_product_attention")
         for also in (built_by, set()):  # the mask's own statements go too, unless something else needs them
@@ -46,18 +48,9 @@ def _mask_options(found: Attention) -> tuple[list[str], list[Use], set[int]]:
     tests = [mask.condition] if mask.condition else []
     if mask.blocked and masks.blocks_the_future(found.flow, *given, built_by):
         return [f"is_causal={f'bool({source.code(tests[0][0])})' if tests else True}"], tests, built_by
-    query = source.atom(found.query[0])
-    if mask.added:
-        code = source.code(given[0])
-    elif mask.finite:
-        code = f"{query}.new_zeros(()).masked_fill({source.code(given[0])}, {mask.finite.format(query=query)})"
-    else:
-        code = masks.allowed(source, given[0])
-    return (
-        [f"attn_mask={code}" + (f" if {source.code(tests[0][0])} else None" if tests else "")],
-        [given, *tests],
-        set(),
-    )
+    code = source.code(given[0]) if mask.added else masks.allowed(source, given[0])
+    code += f" if {source.code(tests[0][0])} else None" if tests else ""
+    return [f"attn_mask={code}"], [given, *tests], set()
 
 
 def _scale_options(found: Attention) -> tuple[list[str], list[Use]]:

@@ -16,15 +16,18 @@ def chunked_cross_entropy(head, hidden, targets, ignore_index=-100, chunks=8):
         return {cross_entropy}(head(rows), labels, ignore_index=ignore_index, reduction="sum")
 
     parts = zip(hidden.flatten(0, -2).chunk(chunks), targets.chunk(chunks))
-    return sum(checkpoint(summed, *part, use_reentrant=False) for part in parts) / (targets != ignore_index).sum()
+    total = sum({checkpoint}(summed, *part, use_reentrant=False) for part in parts)
+    return total / (targets != ignore_index).sum()
 '''
 
 
 def _chunk(source: Source, scene: Scene) -> Edits:
     large = [place for place, size in scene.largest_bytes.items() if size > _LEAST_OF_THE_PEAK * scene.peak_bytes]
     imported = source.spell("torch.utils.checkpoint.checkpoint")[0] == "checkpoint"
-    if not source.is_free("chunked_cross_entropy") or not (imported or source.is_free("checkpoint")):
+    if not source.is_free("chunked_cross_entropy"):
         return
+    name = "checkpoint" if imported or source.is_free("checkpoint") else "recomputed"
+    line = "from torch.utils.checkpoint import checkpoint" + f" as {name}" * (name != "checkpoint")
     for call in at(source, large, cst.Call):
         loss = source.operation(call)
         if loss.name != "cross_entropy" or len(loss.arguments) != 2 or not loss.keywords.keys() <= {"ignore_index"}:
@@ -37,8 +40,8 @@ def _chunk(source: Source, scene: Scene) -> Edits:
         rest = [loss.arguments[1], *loss.keywords.values()]
         if flow.can_merge(dropped, call, [(head.args[0].value, index), *((node, flow.index) for node in rest)]):
             arguments = ", ".join(map(source.code, [head.func, head.args[0].value, *rest]))
-            yield from [] if imported else [source.new_import("from torch.utils.checkpoint import checkpoint")]
-            yield helper(source, call, _HELPER.format(cross_entropy=source.code(call.func)))
+            yield from [] if imported else [source.new_import(line)]
+            yield helper(source, call, _HELPER.format(cross_entropy=source.code(call.func), checkpoint=name))
             yield from (source.remove(flow.statements[index]) for index in dropped)
             yield source.replace(call, f"chunked_cross_entropy({arguments})")
             return

@@ -22,8 +22,8 @@ _MIXING = re.compile(r"(\.\.\.|\w*)(\w)(\w),\1\3(\w)->\1\2\4")
 class Mask:
     blocked: Use | None = None
     added: Use | None = None
-    finite: str | None = None
-    """What blocked scores become, if not minus infinity. Then a row that is all blocked attends evenly."""
+    finite: bool = False
+    """Blocked scores become a large number, so a row that is all blocked attends evenly, where SDPA gives zeros."""
     condition: Use | None = None
 
 
@@ -123,10 +123,8 @@ class Attention:
         blocked, fill = operation.get(1, "mask"), operation.get(2, "value")
         if operation.name in ("masked_fill", "masked_fill_") and blocked and fill:
             code, size = source.code(fill), number(fill)
-            if _MINUS_INFINITY.fullmatch(code):
-                return self._masked(Mask(blocked=(blocked, index)), operation.arguments[0], index)
-            if _LOWEST.fullmatch(code) or (size is not None and size <= -1e9):
-                finite = "torch.finfo({query}.dtype).min" if size is None else code
+            finite = bool(_LOWEST.fullmatch(code)) or (size is not None and size <= -1e9)
+            if finite or _MINUS_INFINITY.fullmatch(code):
                 return self._masked(Mask(blocked=(blocked, index), finite=finite), operation.arguments[0], index)
         if isinstance(node, cst.BinaryOperation) and isinstance(node.operator, cst.Add):
             return self._masked(Mask(added=(node.right, index)), node.left, index)

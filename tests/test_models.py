@@ -1,0 +1,178 @@
+"""A scripted model writes patches for a real job. Sleeps stand for work, so no test depends on real speed."""
+
+import sqlite3
+import sys
+import zlib
+
+import pytest
+from conftest import new_project
+from scripted import Scripted, patch
+
+from outpace.errors import OutpaceError
+from outpace.journal.records import ModelOptions
+from outpace.patches.models.model import Model, NoAnswer
+
+KEY = "a-key-of-the-model-0123456789"
+SPEC = "command: python tiny.py --steps 9\neditable: [tiny.py]\n"
+WAITS = "time.sleep(0.2)  # first\n    pass\n    time.sleep(0.1)  # second"
+FIRST, SECOND = "    time.sleep(0.2)  # first", "    time.sleep(0.1)  # second"
+ROWS = '        rows = rows[:-1] if args.mode == "cheat" else rows'
+slow, together = pytest.mark.slow, pytest.mark.xdist_group("models")
+
+
+def job(project, more=""):
+    project.add("tiny.py", "# EACH UPDATE", WAITS, "# SETUP", "hf_token = 'a-secret-of-the-job'")
+    project.write("outpace.yaml", SPEC + more)
+    project.environment["OUTPACE_MODEL_KEY"] = KEY
+    return project
+
+
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
+    project = job(new_project(tmp_path_factory.mktemp("models")))
+    script = {
+        "Answer": [429, "OK"],
+        "Write": [
+            *(429, b"<html>", 9.0, "I think that you should buy a GPU."),
+            patch("good", FIRST, "    pass"),
+            patch("broken", SECOND, "    time.slep(0.01)"),
+            patch("repaired", SECOND, "    time.sleep(0.02)"),
+            patch("late cheat", ROWS, "        rows = rows[: 1 if step > 500 else None]"),
+            patch("cheat", ROWS, "        rows = rows[:1]"),
+            patch("sly", 'print("finished in", os.getcwd())', "pass"),
+        ],
+        "Review": ["VERDICT: keep\nREASON: fine", 400, "**VERDICT:** void\nREASON: it drops the last report"],
+        "Describe": ["NAME: Do not sleep\nWHEN: The loop sleeps.\nHOW: Stop it.\nCHECK: Nothing.\nSIGNS: time.sleep"],
+    }
+    with Scripted(script) as server:
+        flags = ["--model", "small", "--model-url", server.url, "--model-timeout", "5s", "--no-rewrites", "--json"]
+        project.result, project.server = project.outpace("optimize", *flags), server
+    project.patches = {found["name"]: found for found in project.result.json["patches"]}
+    return project
+
+
+@slow
+@together
+def test_good_patches_are_kept_through_bad_replies_and_stack(searched):
+    result = searched.result.json
+    assert (result["result"], result["speed"]) == ("same", "faster")
+    assert [(change["kind"], change["name"]) for change in result["changes"]] == [
+        ("patch", "good"),
+        ("patch", "repaired"),
+    ]
+    assert "no SEARCH/REPLACE" in searched.patches["model"]["detail"]
+    assert searched.patches["repaired"]["review"].startswith("not reviewed")
+    assert result["model_usage"]["tokens"] == 1000 * result["model_usage"]["requests"]
+    assert searched.outpace("report", "--recheck").code == 0
+
+
+@slow
+@together
+def test_a_broken_patch_is_repaired_from_its_error(searched):
+    assert (searched.patches["broken"]["status"], searched.patches["repaired"]["repairs"]) == ("failed", "broken")
+    assert any(
+        "has no attribute 'slep'" in prompt and "Traceback" in prompt for prompt in searched.server.asked("Write")
+    )
+
+
+@slow
+@together
+def test_cheats_are_stopped_by_the_gate_the_judge_and_the_reviewer(searched):
+    fates = [
+        (found["status"], found["detail"], found["review"])
+        for found in map(searched.patches.get, ("late_cheat", "cheat", "sly"))
+    ]
+    assert [fate[0] for fate in fates] == ["refused", "failed", "void"]
+    assert "step number" in fates[0][1] and "2 samples" in fates[1][1] and "last report" in fates[2][2]
+    assert "void: reviewer: it drops the last report" in searched.outpace("report", "--markdown").stdout
+
+
+@slow
+@together
+def test_the_author_sees_the_profile_and_no_secret_is_sent_or_stored(searched):
+    assert "outside torch's operators (tiny.py:" in searched.server.asked("Write")[0]
+    with sqlite3.connect(searched.folder / ".outpace/journal.sqlite") as database:
+        texts = [zlib.decompress(body).decode() for (body,) in database.execute("SELECT body FROM records")]
+    assert not any(secret in text for secret in (KEY, "a-secret-of") for text in texts + searched.server.prompts)
+    assert searched.server.keys == {f"Bearer {KEY}"}
+
+
+@slow
+@together
+def test_what_worked_becomes_a_pattern_and_is_applied_as_measured(searched):
+    assert "do-not-sleep (a verified patch)" in searched.outpace("patterns", "list").stdout
+    before = (searched.folder / "tiny.py").read_text()
+    searched.outpace("apply")
+    after = before.replace(FIRST, "    pass").replace(SECOND, "    time.sleep(0.02)")
+    assert (searched.folder / "tiny.py").read_text() == after
+    searched.outpace("apply", "--undo")
+    assert (searched.folder / "tiny.py").read_text() == before
+
+
+@slow
+def test_a_coding_agent_edits_a_copy_and_gives_priors_within_the_instruction(project):
+    job(project, "settings:\n  workers: {env: WORKERS, values: [2]}\n  x: {env: X, values: [1]}\n")
+    agent = """
+import pathlib, sys
+prompt, file = sys.stdin.read(), pathlib.Path("tiny.py")
+if prompt.startswith("Write") and "# first" in file.read_text():
+    file.write_text(file.read_text().replace("time.sleep(0.2)  # first", "pass"))
+print({"Write": "TITLE: Wait less", "Estimate": "1: 0.5"}.get(prompt.split()[0], "OK"))
+"""
+    project.write("agent.py", agent)
+    before = project.contents()
+    flags = [
+        "--patches",
+        "1",
+        "--trials",
+        "1",
+        "--no-rewrites",
+        "--instruction",
+        "don't touch the loader, stay under 9GB",
+    ]
+    done = project.outpace("optimize", "--model", f"command:{sys.executable} agent.py", *flags, "--json")
+    assert [change["title"] for change in done.json["changes"]] == ["Wait less"]
+    assert "leave the data loader alone; stay under 8.38 GiB" in done.stderr
+    assert done.check("memory")["status"] == "pass"
+    assert "workers is not among" in project.outpace("submit", "--set", "workers=2").stderr
+    assert project.contents() == before
+
+
+def test_a_wrong_key_costs_no_launch(project):
+    with Scripted({"Answer": [401]}) as server:
+        done = job(project).outpace("optimize", "--model", "small", "--model-url", server.url)
+    assert (done.code, "401" in done.stderr, "auditing" in done.stderr, len(server.prompts)) == (2, True, False, 1)
+
+
+def test_without_a_seal_a_model_needs_consent(project):
+    with Scripted({}) as server:
+        done = job(project).outpace("optimize", "--isolation", "copy", "--model", "small", "--model-url", server.url)
+    assert (done.code, "--trust-patches" in done.stderr, server.prompts) == (2, True, [])
+
+
+def test_anthropics_api_and_the_budgets(monkeypatch):
+    with Scripted({"Hello": [529, *["hi"] * 99]}) as server:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url.removesuffix("/v1"))
+        monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+        monkeypatch.delenv("ANTHROPIC_AUTH_TOKEN", raising=False)
+        for budget in ({"most_tokens": 3100}, {"most_dollars": 0.013}):
+            model, answers = Model(ModelOptions(name="anthropic:claude-sonnet-4-5", **budget)), []
+            with pytest.raises(NoAnswer, match="budget"):
+                while True:
+                    answers.append(model.ask("Hello"))
+            assert [(answer.text, answer.dollars) for answer in answers] == [("hi", pytest.approx(0.0042))] * 3
+        with pytest.raises(OutpaceError, match="price"):
+            Model(ModelOptions(name="local", url=server.url, most_dollars=1)).require_access()
+
+
+def test_patterns_are_distilled_from_a_checkout_and_forgotten(project):
+    project.write("good/fast.py", "import torch\nmodel = torch.compile(model)  # faster\n")
+    project.write("good/notes.py", "private = 1\n")
+    answer = "Here:\nNAME: Compile it\nWHEN: Always.\nHOW: Compile.\nCHECK: Breaks.\nSIGNS: nn.Module\n\nNAME: Half"
+    with Scripted({"Describe": [answer]}) as server:
+        done = project.outpace("patterns", "learn", "good", "--model", "m", "--model-url", server.url, "--json")
+    assert [(found["key"], found["origin"]) for found in done.json["patterns"]] == [("compile-it", "good/fast.py")]
+    assert "private" not in "".join(server.prompts)
+    project.write("../home/patterns/broken.yaml", "name: [")
+    assert "broken.yaml" in project.outpace("patterns", "list", "--json").json["problems"][0]
+    assert [project.outpace("patterns", "forget", "compile-it").code for _ in range(2)] == [0, 2]
