@@ -17,7 +17,7 @@ from outpace.patches.source import Source, dotted
 from outpace.units import count
 
 MOST_FILES, MOST_LINES = 8, 400
-_CLOCKS = re.compile(r"(time|timeit|datetime)(\.(?!sleep$)|$)|torch\.(\w+\.)?Event$")
+_CLOCKS = re.compile(r"time(\.(\w*time|perf_counter|monotonic|clock)\w*)?$|(timeit|datetime)\b|torch\.(\w+\.)?Event$")
 _MACHINERY = re.compile(
     r"sys\.(modules|meta_path|path_hooks|argv|_getframe|_current_frames|[gs]et(trace|profile)|monitoring|exit)"
     r"|(inspect|ctypes|importlib|builtins|traceback)\b|gc\.get_|os\._exit|unittest\.mock"

@@ -28,15 +28,10 @@ class Microbenchmark:
 
     def _look(self, name: str, module: Any, args: Any) -> None:
         if self._module is None and (name in self._wanted or type(module).__name__ in self._wanted):
-            self._module, forward = module, module.forward
+            # A global hook is not shown keyword arguments, and one that runs before the call would come too late.
+            self._module, self._hook = module, module.register_forward_hook(self._keep, with_kwargs=True)
 
-            def watched(*args: Any, **kwargs: Any) -> Any:  # a global hook is not shown keyword arguments
-                self._keep(args, kwargs)
-                return forward(*args, **kwargs)
-
-            module.forward, self._hook = watched, forward
-
-    def _keep(self, args: Any, kwargs: Any) -> None:
+    def _keep(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
             self._calls += 1
             self._given = self._given or tree_map(_leaf, (args, kwargs))
@@ -46,7 +41,7 @@ class Microbenchmark:
         self._nesting.close()
         if self._given is None:
             return {"modules": list(self._nesting.modules)}
-        self._module.forward = self._hook
+        self._hook.remove()
         times: list[tuple[float, float]] = []
         while len(times) < _WARM_UP + _FEWEST or (sum(map(sum, times)) < _SECONDS and len(times) < 1000):
             times.append(self._once())
