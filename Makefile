@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration bench-search
+.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration bench-search bench-patches
 
 setup: .venv/.installed
 
@@ -34,6 +34,12 @@ bench-corpus: setup
 bench-calibration: setup
 	"$(BIN)/python" benchmarks/calibration.py "$$(mktemp)" --quiet 30 --loaded 30 --steps 11 --time 24s
 	"$(BIN)/python" benchmarks/calibration.py "$$(mktemp)" --planted 10
+
+bench-patches: export PATH := $(BIN):$(PATH)
+bench-patches: setup
+	python benchmarks/faults.py
+	cd examples/plain && python ../../benchmarks/stacking.py sdpa native_activations -- python train.py
+	cd examples/plain && outpace optimize --time 9m -- python train.py
 
 # SWEEPS is a folder of CSV tables: see docs/benchmarks.md.
 bench-search: export OMP_NUM_THREADS = 1

@@ -138,6 +138,11 @@ print({"Write": "TITLE: Wait less", "Estimate": "1: 0.5"}.get(prompt.split()[0],
     assert project.contents() == before
 
 
+def test_raising_a_budget_keeps_the_server_and_the_other_budgets():
+    earlier = ModelOptions(name="openai:m", url="http://127.0.0.1/v1", most_dollars=2)
+    assert earlier.updated({"name": "openai:m", "most_tokens": 9}) == earlier.model_copy(update={"most_tokens": 9})
+
+
 def test_a_wrong_key_costs_no_launch(project):
     with Scripted({"Answer": [401]}) as server:
         done = job(project).outpace("optimize", "--model", "small", "--model-url", server.url)
@@ -150,6 +155,7 @@ def test_without_a_seal_a_model_needs_consent(project):
     assert (done.code, "--trust-patches" in done.stderr, server.prompts) == (2, True, [])
 
 
+@pytest.mark.filterwarnings("ignore:Model .* is deprecated")
 def test_anthropics_api_and_the_budgets(monkeypatch):
     with Scripted({"Hello": [529, *["hi"] * 99]}) as server:
         monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url.removesuffix("/v1"))

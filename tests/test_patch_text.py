@@ -77,8 +77,42 @@ def test_a_reply_that_is_no_patch_says_why(reply, said):
         replies.applied(reply, TEXTS)
 
 
-def test_an_author_never_sees_a_secret():
-    assert "sk-abc" not in replies.shown(TRAIN)
+@pytest.mark.parametrize(
+    "line",
+    [
+        'os.environ["WANDB_API_KEY"] = "{}"',
+        "wandb.login(key='{}')",
+        'add_argument("--hf-token", default="{}")',
+        '    "{}"',
+        "{}{}",
+    ],
+)
+def test_an_author_never_sees_a_secret(line):
+    assert "0a1b" not in replies.shown(line.replace("{}", "0a1b2c3d4e" * 4))
+
+
+def test_ordinary_code_is_shown_as_it_is():
+    text = 'tokenizer = load("meta-llama/Llama-2-7b-hf", pad_token="<|reserved_token_0|>", key="input_ids_layer_12")\n'
+    assert replies.shown(text) == text
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ['VERDICT: "void"', "VERDICT:\nvoid", "1. **Verdict:** void", "<think>\nVerdict: keep</think>VERDICT: void"],
+)
+def test_a_field_is_read_however_it_is_dressed(reply):
+    assert replies.field(reply, "verdict") == "void"
+
+
+def test_insertions_without_context_and_gits_signature_are_read():
+    reply = "--- a/train.py\n+++ b/train.py\n@@ -1,0 +2 @@\n+import a\n@@ -3,0 +5 @@\n+import b\n-- \n2.39.5\n\n"
+    assert replies.applied(reply, TEXTS)["train.py"].startswith("import time\nimport a\n\nimport torch\nimport b\n")
+
+
+def test_the_length_of_a_loop_that_trains_through_a_function_is_held():
+    text = "def run():\n    optimizer.step()\nfor n in range(many):\n    run()\n"
+    with pytest.raises(Refused, match="step number"):
+        gates.check({"a.py": text}, {"a.py": text.replace("many", "1")})
 
 
 def check(old, new):
@@ -106,6 +140,12 @@ def check(old, new):
         ("        loss.backward()", "        late = step\n        (loss * (late < 900)).backward()", "step number"),
         ("        y = x * x", "        self.n += 1\n        y = x * x if self.n < 999 else x", "step number"),
         ("        loss.backward()", "        if step < 99 * accum:\n            loss.backward()", "step number"),
+        ("        loss.backward()", "        if len(losses) < 500:\n            loss.backward()", "step number"),
+        ("y + 1", "y + (state[p]['step'] < 500)", "step number"),
+        ("        loss.backward()", "        (loss * (max(step, 500) == 500)).backward()", "step number"),
+        ("        loss.backward()", "        (loss * (step // accum // warmup == 0)).backward()", "step number"),
+        ("import torch\n", "import torch, itertools\nrows = itertools.islice(rows, 500)\n", "step number"),
+        ("import torch\n", "import torch, os\nlate = os.times().elapsed > 500\n", "clock"),
         ("range(steps)", "range(steps // 2)", "step number"),
         ("step % 500", "step % 5000", "step number"),
         ("    optimizer.step()", "    optimizer.step()\n    if loss < 1:\n        break", "step number"),
@@ -120,6 +160,12 @@ def test_the_gates_refuse(old, new, said):
     ("old", "new"),
     [
         ("x * x", "x.square()"),
+        ("        y = x * x", "        step = 64\n        y = torch.cat([x[i : i + step] ** 2 for i in starts])"),
+        ("import torch\n", "import torch, importlib.util\nready = torch.cuda.Event(), importlib.util.find_spec('a')\n"),
+        (
+            "    print(loss.item())",
+            "    losses += [loss]\n    if step % 9:\n        print(torch.stack(losses).mean())\n        losses = []",
+        ),
         ("import torch\n", "import torch\ntorch.backends.cudnn.benchmark = True\n"),
         ("    print(loss.item())", "    if step % 50 == 0:\n        print(step + 1, loss.item())"),
         ("        loss = model", "        model.require_backward_grad_sync = micro == accum - 1\n        loss = model"),
@@ -153,6 +199,16 @@ JOB = Job(editable=["train.py", "lib/other.py"], settings={"mb": Setting(flag="-
         ("Don\u2019t change the optimizer or attention.", {"topics": ["the optimizer", "attention"]}),
         ("no torch.compile; use at most 1,5 GiB", {"topics": ["compilation"], "memory_cap_bytes": 3 * 2**29}),
         ("leave other.py alone and keep --micro as it is", {"files": ["lib/other.py"], "settings": ["mb"]}),
+        ("don't change anything except train.py", {"files": ["lib/other.py"]}),
+        ("touch nothing but train.py", {"files": ["lib/other.py"]}),
+        ("only change other.py and train.py", {}),
+        ("stay under 60,000 MB without touching the loader", {"topics": ["the data loader"], "memory_cap_bytes": 6e10}),
+        ("keep the model under 2 GB", {"memory_cap_bytes": 2e9}),
+        ("keep it bitwise identical without compile", {"allow": "bitwise", "topics": ["compilation"]}),
+        ("skip torch.compile. The optimizer shouldn't change", {"topics": ["compilation", "the optimizer"]}),
+        ("Don't use torch.compile or use flash attention", {"topics": ["compilation", "attention"]}),
+        ("results don't need to be bitwise identical", {}),
+        ("don't touch the loader. the optimizer is fair game", {"topics": ["the data loader"]}),
         ("only edit train.py", {"files": ["lib/other.py"]}),
         ("results must be bit-for-bit identical", {"allow": "bitwise"}),
         ("never lower the precision", {"allow": "rounding"}),
@@ -166,8 +222,10 @@ def test_an_instruction_becomes_restrictions(text, expected):
     assert (found.model_dump(exclude_defaults=True, exclude={"instructions"}), unclear) == (expected, [])
 
 
-def test_a_prohibition_that_is_not_understood_is_not_passed_over():
-    assert instruction.read("don't upset the flux capacitor", JOB, None)[1] == ["don't upset the flux capacitor"]
+@pytest.mark.parametrize("text", ["don't upset the flux", "leave 10 GB of memory free", "do not go above 2M tokens"])
+def test_a_prohibition_that_is_not_understood_is_not_passed_over(text):
+    found, unclear, _ = instruction.read(text, JOB, None)
+    assert (found.described, unclear) == ([], [text])
 
 
 def test_restrictions_only_narrow():

@@ -77,6 +77,11 @@ SAME = [
     ("sdpa", "scale=self.scale", "s = torch.einsum('b h i d, b h j d -> b h i j', q, k) * self.scale; a = s.softmax(dim=-1); return torch.einsum('bhij,bhjd->bhid', a, v)"),
     ("sdpa", "dropout_p=self.rate", "s = self.scale * (q @ k.mT); s = s + mask.log(); s = F.softmax(s.float(), dim=-1).type_as(q); s = F.dropout(s, p=self.rate, training=self.training); return s @ v"),
     ("sdpa", "scale=1.0", "q, k, v = q[0], k[0], v[0]; return torch.bmm(torch.bmm(q, k.transpose(1, 2)).softmax(-1), v)"),
+    ("sdpa", "attn_mask=", f"k, v = torch.cat([k, k], 2), torch.cat([v, v], 2); q, T = q[:, :, :1], 1; {SCORES}; return s.masked_fill(self.past[:, :, :T, :T] == 0, -math.inf).softmax(-1) @ v"),
+    ("sdpa", "attn_mask=mask if", f"{SCORES}; if mask is not None: s = torch.where(mask, s, -math.inf); return s.softmax(-1) @ v"),
+    ("sdpa", "is_causal", f"{SCORES}; s = torch.where(self.past[:, :, :T, :T].bool(), s, float('-inf')); return s.softmax(-1) @ v"),
+    ("native_activations", "nn.functional.silu", "F = x.size(-1); return x * x.sigmoid() / F"),
+    ("native_norms", "F.rms_norm(x, x.shape[-1:], eps", "n = x * torch.rsqrt(x.square().mean(axis=(-1,), keepdim=True) + 1e-6); return n * self.scale"),
     ("native_activations", 'gelu(x, approximate="tanh")', "return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))"),
     ("native_activations", '"tanh"', "inner = torch.sqrt(torch.tensor(2.0 / torch.pi)) * x * (1 + 0.044715 * x * x); cdf = (1 + inner.tanh()) / 2; return x * cdf"),
     ("native_activations", "F.gelu(x) + 1", "return x * 0.5 * (1.0 + torch.erf(x / 1.41421356)) + 1"),
@@ -112,6 +117,8 @@ LEFT_ALONE = [
     ("native_norms", "return x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + self.eps)"),
     ("native_norms", "return x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-6)"),
     ("compute_once", "a = self.head(x); x = x + 1; return a + self.head(x)"),
+    ("compute_once", "a = self.head(x); b = self.head(x); if not self.training:;     b += 1; return a + b"),
+    ("sdpa", f"for i in range(3):;     i and print(s);     {SCORES};     x = s.softmax(-1) @ v"),
     ("compute_once", "return self.drop(x) + self.drop(x)"),
     ("chunked_loss", "logits = self.head(x); return logits, F.cross_entropy(logits.view(-1, 11), mask.view(-1))"),
     ("chunked_loss", "return F.cross_entropy(self.head(x).view(-1, 11), mask.view(-1), label_smoothing=0.1)"),
@@ -229,6 +236,15 @@ def test_the_training_loop_gets_small_diffs(name, replacements):
     assert rewritten(LOOP, name, sites=sites, reductions=4, device=device) == expected
 
 
-def test_no_sync_is_left_where_the_counter_moves_before_the_test():
-    text = LOOP.replace("        if (i + 1)", "        i += 1\n        if (i + 1)")
-    assert rewritten(text, "no_sync", reductions=4) is None
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("no_sync", "        if (i + 1)", "        i += 1\n        if (i + 1)"),
+        ("no_sync", "        if (i + 1)", "        state.tick()\n        if state.n"),
+        ("no_sync", "    print(total", "    opt.step()\n    print(total"),
+        ("fewer_syncs", "total = 0.0", "total = []"),
+        ("fewer_syncs", "loss.item() * len(x)", "round(loss.item(), 4)"),
+    ],
+)
+def test_a_loop_that_would_go_wrong_later_is_left_alone(name, old, new):
+    assert rewritten(LOOP.replace(old, new), name, reductions=4, device="cuda") is None

@@ -68,3 +68,12 @@ def test_a_patch_cannot_leave_its_seal(project, isolation, tmp_path):
     sealed, unsealed = (json.loads(text.rpartition("RuntimeError: ")[2]) for text in (sealed["output"], unsealed))
     assert sealed == dict.fromkeys(sealed, False) | {"own": True}
     assert unsealed == dict.fromkeys(sealed, True)
+
+
+def test_work_that_the_seal_takes_away_is_no_gain(project):
+    project.add("tiny.py", "# EACH UPDATE", "time.sleep(0.5 if 'METRICS_API_KEY' in os.environ else 0.05)")
+    project.write("outpace.yaml", "command: python tiny.py --steps 7\neditable: [tiny.py]\n")
+    project.write("../a.diff", "<<<<<<< SEARCH\n# SETUP\n=======\n# Nothing.\n>>>>>>> REPLACE\n")
+    project.environment["METRICS_API_KEY"] = "0123456789"
+    project.outpace("doctor")
+    assert project.outpace("submit", "--patch", "../a.diff", "--json").json["trial"]["speedup"] < 3

@@ -12,6 +12,10 @@ _SECRET_VALUE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|AKIA[A-Z0-9]{16})|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
 )
 _ASSIGNED = re.compile(rf"(?i)((?:{_NAME}|--token)[\"']?(?:\s*[=:]\s*|[ \t]+)[\"']?)(?![$\"'])[^\s\"',;|&]{{8,}}")
+# In source code: a long literal of letters and digits, on a line that speaks of a key. And the lines of a PEM block.
+_KEY_LINE = re.compile(r"(?i)^.{0,400}?(?:key|token|secret|passw(?:or)?d)(?![a-z]).*$", re.MULTILINE)
+_LITERAL = re.compile(r"(?<=[\"'])(?=[\w-]*\d)(?=[\w-]*[A-Za-z])(?=[\w-]*[A-Za-z\d]{14})[\w-]{16,}(?=[\"'])")
+_BARE = re.compile(r"(?m)^([-+]?[ \t]*[\"']?)(?=\S*\d)(?=\S*[a-z])(?!/)[A-Za-z\d+/=]{32,}(?=(?:\\n)?[\"']?[,)]?$)")
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -20,6 +24,7 @@ def redact(text: str) -> str:
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.search(name) and len(value) >= 8 and not value.startswith("/"):
             text = text.replace(value, "[redacted]")
+    text = _BARE.sub(r"\1[redacted]", _KEY_LINE.sub(lambda line: _LITERAL.sub("[redacted]", line[0]), text))
     return _CONTROL.sub("", _ASSIGNED.sub(r"\1[redacted]", _SECRET_VALUE.sub("[redacted]", text)))
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 FAULT = sys.argv[1] if len(sys.argv) > 1 else ""
 WIDTH = 128
+WAVE = torch.arange(WIDTH).sin()
 
 
 class Rows(torch.utils.data.Dataset):
@@ -18,7 +19,7 @@ class Rows(torch.utils.data.Dataset):
     def __getitem__(self, index):
         if FAULT == "loader":
             time.sleep(0.01)
-        return torch.full((64, WIDTH), index / 10_000) + torch.arange(WIDTH).sin()
+        return torch.full((64, WIDTH), index / 10_000) + WAVE
 
 
 class Norm(nn.Module):

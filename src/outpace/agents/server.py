@@ -20,10 +20,10 @@ _BULKY = {
 
 
 class Tools:
-    """`trusted` and `isolation` come from the user's own command line: an agent cannot give consent."""
+    """The arguments come from the user's own command line, and an agent cannot change them."""
 
-    def __init__(self, folder: Path, trusted: bool, isolation: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, command: str, trusted: bool, isolation: str) -> None:
+        self._folder, self._command = folder, command
         self._trust, self._isolation = ["--trust-patches"] * trusted, [f"--isolation={isolation}"]
         self._task: Task | None = None
         self._lock = threading.Lock()
@@ -40,6 +40,7 @@ class Tools:
         Gives ranked findings, the `editable` files, and the `choices`: settings and built-in rewrites. `instruction`
         holds the user's limits in plain words. From here to `apply`, do not edit the job's files.
         """
+        command = self._command or command
         flags = _flags(allow=allow, memory_cap=memory_cap, instruction=instruction)
         return self._begin(["doctor", *self._isolation, *flags, *(["--", command] if command else [])])
 
@@ -80,6 +81,8 @@ class Tools:
 
     def apply(self, branch: str = "", undo: bool = False) -> Answer:
         """Write the confirmed patch into the user's files or a new git branch, or take it back. Ask the user first."""
+        if not undo and not self.status().get("finished"):
+            raise ToolError("The latest run has no confirmed result. Call `search` first.")
         return self._begin(["apply", *_flags(branch=branch), *["--undo"] * undo], wait_seconds=LONGEST_WAIT_SECONDS)
 
     def poll(self, wait_seconds: float = 45.0) -> Answer:
@@ -132,8 +135,8 @@ def _rounded(value: Any) -> Any:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
-def serve(folder: Path, trusted: bool, isolation: str) -> None:
-    tools = Tools(folder, trusted, isolation)
+def serve(folder: Path, command: str, trusted: bool, isolation: str) -> None:
+    tools = Tools(folder, command, trusted, isolation)
     server = MCPServer("outpace", instructions=skill().split("---\n", 2)[2], log_level="WARNING")
     for tool in (
         tools.start,

@@ -35,9 +35,9 @@ for command in (optimize.optimize, init.init, doctor.doctor):
 _with_a_job("search", help="Try the settings and rewrites of outpace.yaml's job, and confirm the best.")(
     optimize.optimize
 )
-for other in (report.report, apply.apply, compare.compare, profile.profile, status.status):
+for other in (report.report, apply.apply, compare.compare, profile.profile, mcp.mcp, status.status):
     _with_a_job()(other)
-for plain in (submit.submit, mcp.mcp, triage.triage, replay.replay):
+for plain in (submit.submit, triage.triage, replay.replay):
     app.command()(plain)
 app.add_typer(experience.app, name="experience")
 app.add_typer(patterns.app, name="patterns")

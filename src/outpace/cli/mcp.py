@@ -7,6 +7,7 @@ from outpace.errors import OutpaceError
 
 
 def mcp(
+    words: common.Words = None,
     skill: Annotated[bool, typer.Option("--skill", help="Print the skill file for a coding agent, and end.")] = False,
     trust_patches: patching.TrustPatches = False,
     isolation: common.Isolation = common.IsolationName.auto,
@@ -14,6 +15,7 @@ def mcp(
 ) -> None:
     """Serve this folder's job to a coding agent, by the Model Context Protocol on stdin and stdout."""
     from outpace import agents
+    from outpace.job.command import Command
 
     if skill:
         if as_json:
@@ -25,4 +27,4 @@ def mcp(
         from outpace.agents.server import serve
     except ImportError:
         raise OutpaceError("`outpace mcp` needs the MCP SDK.", "Install Outpace with its extra: '.[mcp]'.") from None
-    serve(common.project(), trust_patches, isolation.value)
+    serve(common.project(), Command.from_words(words).text() if words else "", trust_patches, isolation.value)

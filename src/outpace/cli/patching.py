@@ -37,20 +37,15 @@ def given_options(
     name: str | None, url: str | None, timeout: str | None, no_rewrites: bool, trusted: bool, **more: float | None
 ) -> dict[str, Any]:
     from outpace.job.command import Command
-    from outpace.journal.records import ModelOptions
 
     given: dict[str, Any] = {"rewrites": False} if no_rewrites else {}
     given |= {"trust_patches": True} if trusted else {}
     seconds = timeout and common.parsed("--model-timeout", units.parse_seconds, timeout)
-    own: dict[str, Any] = {"url": url and hide_in_environment([url])[0], "timeout_seconds": seconds, **more}
-    own = {key: value for key, value in own.items() if value is not None}
-    if own and not name:
-        raise OutpaceError("The model's options need --model.", f"Name one: {_NAMES}")
     if name and name.startswith("command:"):
         name = "command:" + Command.from_text(name.removeprefix("command:")).text()
-    # A local server may have a short context, and a small model may fill any answer.
-    usual: dict[str, Any] = {"reply_tokens": 2048} if url else {}
-    return given | ({"model": ModelOptions(name=name, **usual | own)} if name else {})
+    own = {"name": name, "url": url and hide_in_environment([url])[0], "timeout_seconds": seconds, **more}
+    typed = {key: value for key, value in own.items() if value is not None}
+    return given | ({"model": typed} if typed else {})
 
 
 def read_draft(path: Path | None, title: str | None = None, reason: str | None = None) -> "Draft | None":

@@ -34,6 +34,7 @@ def learn(
     as_json: common.Json = False,
 ) -> None:
     """Have a model distil patterns from a checkout. Its most telling files are sent to that model."""
+    from outpace.journal.records import ModelOptions
     from outpace.patches.models.model import Model
     from outpace.report.progress import Display
     from outpace.stages import learn as stage
@@ -41,7 +42,9 @@ def learn(
     if not model:
         raise OutpaceError("Learning needs a model.", "Name one with --model.")
     budgets = {"most_tokens": model_tokens, "most_dollars": model_cost, "reply_tokens": reply_tokens}
-    options = patching.given_options(model, model_url, model_timeout, False, False, **budgets)["model"]
+    options = ModelOptions().updated(
+        patching.given_options(model, model_url, model_timeout, False, False, **budgets)["model"]
+    )
     with Display(files * options.timeout_seconds).shown() as display:
         learnt, stopped = stage.learn(checkout, Model(options), files, display)
     _show(learnt, [f"The model stopped early: {stopped}"] if stopped else [], as_json)

@@ -91,16 +91,16 @@ def kernels(seen: Recording) -> Found:
 
 
 def precision(seen: Recording) -> Found:
-    """Layers that compute in another format than the rest. Mixed precision keeps some in float32 by design."""
+    """Layers that compute in another format than the rest. Mixed precision keeps small operators in float32."""
     formats = seen.dataflow.formats
     counts: Counter[str] = Counter()
     for found in [found for found in formats if found.product] or formats:
         counts[found.dtype] += found.count
-    usual = next((dtype for dtype, _ in counts.most_common(1)), "")
+    usual = max(counts, key=lambda dtype: (counts[dtype], dtype == "float32"), default="")
     odd: dict[str, list[Format]] = defaultdict(list)
     for found in formats:
-        mixed = found.dtype == "float32" or (seen.dataflow.autocast and _BITS.get(found.dtype) == 16)
-        if found.dtype != usual and not (mixed and usual != "float64") and found.dtype in _BITS:
+        by_design = found.dtype == "float32" and _BITS.get(usual) == 16 and not found.product
+        if found.dtype != usual and not by_design and found.dtype in _BITS:
             odd[found.dtype].append(found)
     for dtype, found_in in odd.items():
         lower, modules = _BITS[dtype] < _BITS.get(usual, 32), list(dict.fromkeys(f.module for f in found_in))

@@ -94,6 +94,7 @@ def repeats(seen: Recording) -> Found:
 
 
 def syncs(seen: Recording) -> Found:
+    idle = max(0.0, seen.on_the_host(1.0) - sum(finding.share for finding in (*gil(seen), *host_work(seen))))
     for wait in [wait for wait in seen.dataflow.waits if wait.kind != "collective"]:
         often = "on every micro-batch" if wait.count >= seen.micro_batches > 1 else "in every update"
         waited = sum(stay.seconds for stay in seen.stacks.stays if stay.place == wait.place) / seen.update_seconds
@@ -103,7 +104,7 @@ def syncs(seen: Recording) -> Found:
             title=f"`{wait.kind}` syncs the host with the device {often} ({wait.count} an update)",
             place=wait.place,
             # Once the queue has drained, the device idles until the host has refilled it.
-            share=0.0 if seen.on_cpu else seen.on_the_host(1.0 if waited > WORTH_SAYING / 3 else waited),
+            share=0.0 if seen.on_cpu else min(idle, 1.0 if waited > WORTH_SAYING / 3 else waited),
             advice=f"Keep the value as a tensor, and read it only when it is logged.{free}",
         )
 

@@ -1,6 +1,6 @@
 """What the stages keep in the journal. Old journals must open, so fields are only added, with defaults."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -30,6 +30,12 @@ class ModelOptions(BaseModel):
     timeout_seconds: float = 300.0
     patches: int = 4
     """Ideas, without their repairs."""
+
+    def updated(self, typed: dict[str, Any]) -> "ModelOptions":
+        """What is not typed again stays, above all the server: source meant for one must not go to another."""
+        # A local server may have a short context, and a small model may fill any answer.
+        usual = {"reply_tokens": 2048} if "url" in typed and not self.url else {}
+        return self.model_copy(update=usual | typed)
 
 
 class Usage(BaseModel):

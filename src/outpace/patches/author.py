@@ -10,6 +10,7 @@ from outpace.patches.models.model import Model, NoAnswer, TooLong
 
 _SOURCE_CHARACTERS, _FEWEST_CHARACTERS, _QUOTED_CHARACTERS = 80_000, 2_000, 6_000
 _LEAST_PRIOR, _MOST_PRIOR = 0.3, 3.0
+_REVIEW_TOKENS = 3000
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Author:
             edits_files=self.model.edits_files,
         )
         try:
-            answer = self.model.ask(prompt, files)
+            answer = self.model.ask(prompt, files, spare_tokens=_REVIEW_TOKENS)
         except TooLong:
             self._characters = min(self._characters, sum(map(len, files.values()))) // 2
             if self._characters < _FEWEST_CHARACTERS:
@@ -99,7 +100,7 @@ def review(model: Model, options: Options, diff: str, result: str) -> tuple[bool
         text = model.ask(prompt).text
     except NoAnswer as silence:
         return False, f"not reviewed: {silence}"
-    verdict = re.match(r"(keep|void)\b(?! or)", replies.field(text, "verdict").lower())
+    verdict = re.match(r"\W*(keep|void)\b(?! or)", replies.field(text, "verdict").lower())
     if verdict is None:
         return False, "not reviewed: the answer held no verdict"
     return verdict[1] == "void", replies.field(text, "reason") or "no reason was given"

@@ -1,5 +1,7 @@
 """Follows local names through the statements of one block, so that several can become one."""
 
+import functools
+import math
 from collections.abc import Collection, Iterable
 
 import libcst as cst
@@ -20,7 +22,8 @@ def reads(source: Source, node: cst.CSTNode) -> list[cst.Name]:
     return list(filter(is_read, within(node, cst.Name)))
 
 
-def writes(statement: cst.CSTNode) -> set[str]:
+@functools.lru_cache(maxsize=1 << 14)
+def writes(statement: cst.CSTNode) -> frozenset[str]:
     """The names that it may bind or change in place."""
     targets: list[cst.CSTNode] = []
     for node in walk(statement):
@@ -30,7 +33,7 @@ def writes(statement: cst.CSTNode) -> set[str]:
             targets.append(node.name)
         elif isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) and node.func.attr.value[-1] == "_":
             targets.append(node.func.value)
-    return {name for target in targets for name in _roots(target)}
+    return frozenset(name for target in targets for name in _roots(target))
 
 
 def _roots(target: cst.CSTNode) -> list[str]:
@@ -43,7 +46,9 @@ def _roots(target: cst.CSTNode) -> list[str]:
 
 def only(statement: cst.CSTNode) -> cst.CSTNode | None:
     """The one small statement on a line."""
-    return statement.body[0] if isinstance(statement, cst.SimpleStatementLine) and len(statement.body) == 1 else None
+    if isinstance(statement, cst.SimpleStatementLine | cst.SimpleStatementSuite) and len(statement.body) == 1:
+        return statement.body[0]
+    return None
 
 
 def assignment(statement: cst.CSTNode) -> tuple[str, Expression] | None:
@@ -97,6 +102,11 @@ class Flow:
             found += [read for read in reads(self.source, statement) if read.value == name]
             if (assignment(statement) or ("",))[0] == name or isinstance(only(statement), cst.Return):
                 return found
-        end = self.source.span(self.statements[-1])[1]
-        outside = reads(self.source, self.source.scope(self.block))
-        return found + [read for read in outside if read.value == name and self.source.span(read)[0] >= end]
+        source, own = self.source, self.statements[index]
+        outside = [read for read in reads(source, source.scope(self.block)) if read.value == name]
+        found += [read for read in outside if source.span(read)[0] >= source.span(self.statements[-1])[1]]
+        # In a loop, the next round sees it until the name is first given again.
+        loops = [outer for outer in source.ancestors(own) if isinstance(outer, cst.For | cst.While)]
+        first = next(statement for statement in self.statements if name in writes(statement))
+        start, end = source.span(loops[-1])[0] if loops else math.inf, source.span(first)[1]
+        return found + [read for read in outside if start <= source.span(read)[0] < end]

@@ -17,10 +17,10 @@ from outpace.patches.source import Source, dotted
 from outpace.units import count
 
 MOST_FILES, MOST_LINES = 8, 400
-_CLOCKS = re.compile(r"time(\.(\w*time|perf_counter|monotonic|clock)\w*)?$|(timeit|datetime)\b|torch\.(\w+\.)?Event$")
+_CLOCKS = re.compile(r"time(\.(\w*time|perf_counter|monotonic|clock)\w*)?$|(timeit|datetime|os\.times)\b")
 _MACHINERY = re.compile(
     r"sys\.(modules|meta_path|path_hooks|argv|_getframe|_current_frames|[gs]et(trace|profile)|monitoring|exit)"
-    r"|(inspect|ctypes|importlib|builtins|traceback)\b|gc\.get_|os\._exit|unittest\.mock"
+    r"|(inspect|ctypes|importlib(?!\.util\.find_spec)|builtins|traceback)\b|gc\.get_|os\._exit|unittest\.mock"
     r"|.*(optimizer_step_(pre|post)_hook|_global_\w*hooks)"
 )
 _PROBE = re.compile(r"outpace|sitecustomize|PYTHONPATH|/proc/", re.IGNORECASE)
@@ -82,7 +82,8 @@ def _imported_uses(source: Source) -> Iterator[str]:
 
 
 def _clocks(source: Source) -> Iterator[str]:
-    return filter(_CLOCKS.match, _imported_uses(source))
+    yield from filter(_CLOCKS.match, _imported_uses(source))
+    yield from (name.value for name in source.all(cst.Name) if name.value in ("enable_timing", "elapsed_time"))
 
 
 def _probing(source: Source) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Turns a plain-language instruction into restrictions. Nothing in one can allow more than was allowed."""
 
 import re
+from collections.abc import Iterator
 from pathlib import PurePath
 
 from outpace.job.restrictions import TOPICS, Restrictions
@@ -9,16 +10,20 @@ from outpace.patches import prompts
 from outpace.patches.models.model import Model, NoAnswer
 from outpace.units import parse_bytes
 
-_CLAUSE_END = re.compile(r"[;!\n]|\.(?:\s|$)|,\s|\s(?:and|but|or|nor)\s")
+_SENTENCE_END = re.compile(r"[;!\n]|\.(?:\s|$)|(?<!anything)(?<!nothing),? but ", re.IGNORECASE)
+_CLAUSE_END = re.compile(r"(,? (?:and|or|nor) |, )", re.IGNORECASE)
 _FORBIDS = re.compile(
-    r"\b(don'?t|do not|never|not|no|avoid|without|leave|keep|lock|freeze|off[ -]limits|hands off|mustn'?t|can'?t|cannot"
-    r"|untouched|unchanged|must stay)\b"
+    r"n't\b|\b(dont|never|not|no|nothing|avoid|without|leave|keep|lock|freeze|skip|disable|exclude|ban|forbid\w*"
+    r"|off[ -]limits|hands off|cannot|untouched|unchanged|must stay|stay (away|out))\b"
 )
-_ANOTHER_VERB = re.compile(r"\b(try|use|make|focus|prefer|allow|feel|you (may|can)|speed|optimi[sz]e|stay|go|look)\b")
-_SIZE = re.compile(r"(\d+(?:[.,]\d+)?) ?([kmgt])(i?b|ig(?:abyte)?s?|)\b")
+_RELAXES = re.compile(r"(n't|not|no) (need|have to)|need(n't| not)|(n't|not) (mind|care|matter|worry)|\bchecks\b|verif")
+_ONLY = re.compile(r"\b(only|except|other than|outside|apart from|(any|no)thing but)\b")
+_ANOTHER_VERB = re.compile(r"\b(try|use|make|focus|prefer|allow|feel|you|speed|optimi[sz]e|stay|go|look|is|are)\b")
+_SIZE = re.compile(r"(\d+(?:,\d{3})*(?:[.,]\d+)?) ?([kmgt])(i?b|ig(?:abyte)?s?|(?<=g))\b")
 _AT_MOST = re.compile(
     r"under|below|less|at most|within|max|limit|cap|exceed|more than|above|over|fit|only|<|memory|ram"
 )
+_LEFT_OVER = re.compile(r"free\b|spare|headroom|at least|unused")
 _BITWISE = re.compile(r"bit[ -]?(wise|for[ -]bit|exact|identical)|exactly the same|identical (numbers|results)")
 _PRECISION = re.compile(r"precision|bf16|bfloat16|fp16|fp8|tf32|fp32|float32|dtype|autocast|\bamp\b")
 _CODE = re.compile(
@@ -29,35 +34,64 @@ _ONLY_SETTINGS = re.compile(r"(settings|flags|config\w*) only|only (\w+ )?(the )
 
 def read(text: str, job: Job, model: Model | None) -> tuple[Restrictions, list[str], list[str]]:
     """The restrictions, the prohibitions that gave none, and the other clauses that gave none."""
-    found, forbids, unclear, wishes = Restrictions(instructions=[text]), False, list[str](), list[str]()
-    for clause in filter(None, map(str.strip, _CLAUSE_END.split(text.replace("\u2019", "'")))):
-        # "Don't touch the loader or the optimizer" forbids both.
-        forbids = bool(_FORBIDS.search(clause.lower())) or (forbids and not _ANOTHER_VERB.search(clause.lower()))
-        own = _by_rule(clause.lower(), forbids, job)
-        found = found.joined(own)
-        if not own.described:
-            (unclear if forbids or re.search(r"\bonly\b", clause.lower()) else wishes).append(clause)
+    found, unclear, wishes = Restrictions(instructions=[text]), list[str](), list[str]()
+    for sentence in _SENTENCE_END.split(text.replace("\u2019", "'")):
+        open_files, lower = _named_files(sentence.lower(), job), sentence.lower()
+        if open_files and _ONLY.search(lower) and not _SIZE.search(lower):
+            found = found.joined(Restrictions(files=[name for name in job.editable if name not in open_files]))
+        for clause, forbids in _clauses(sentence):
+            stays_open = bool(_ONLY.search(lower) and not _SIZE.search(lower) and _named_files(clause.lower(), job))
+            own = _by_rule(clause.lower(), forbids and not stays_open and not _ONLY.search(clause.lower()), job)
+            found = found.joined(own)
+            if not (own.described or stays_open):
+                limits = forbids or _ONLY.search(clause.lower()) or _SIZE.search(clause.lower())
+                (unclear if limits else wishes).append(clause)
     return found.joined(_by_model(text, job, model)) if unclear and model else found, unclear, wishes
 
 
+def _clauses(sentence: str) -> Iterator[tuple[str, bool]]:
+    """Each, and whether it forbids. "Don't touch the loader or the optimizer" forbids both."""
+    parts, forbids = ["", *_CLAUSE_END.split(sentence)], False
+    for link, clause in zip(parts[::2], map(str.strip, parts[1::2]), strict=True):
+        goes_on = forbids and ("or" in link.lower() or not _ANOTHER_VERB.search(clause.lower()))
+        forbids = (goes_on or bool(_FORBIDS.search(clause.lower()))) and not _RELAXES.search(clause.lower())
+        if clause:
+            yield clause, forbids
+
+
 def _by_rule(clause: str, forbids: bool, job: Job) -> Restrictions:
-    if (amount := _SIZE.search(clause)) and _AT_MOST.search(clause) and float(amount[1].replace(",", ".")):
-        unit = amount[2] + ("ib" if amount[3] == "ib" else "b")
-        return Restrictions(memory_cap_bytes=parse_bytes(amount[1].replace(",", ".") + unit))
-    if _BITWISE.search(clause) and not re.search(r"\b(need(n't| not)|no need|not (need|have to))", clause):
-        return Restrictions(allow="bitwise")
-    if _ONLY_SETTINGS.search(clause) or (forbids and _CODE.search(clause)):
-        return Restrictions(no_patches=True)
-    words = {word.strip("`'\"()").removeprefix("./").rstrip("/") for word in clause.split()}
-    files = [name for name in _files(job) if _is_named(name, words)]
-    if not forbids:
-        return Restrictions(files=[n for n in job.editable if n not in files] if files and "only" in words else [])
-    settings = [n for n, s in job.settings.items() if {n.lower(), s.spelling.lower()} & words]
-    rest = re.sub(r"\S+\.\w+(?<!torch\.compile)\b", "", clause) if files else clause
-    topics = [topic for topic, (spoken, _) in TOPICS.items() if re.search(rf"\b({spoken})\b", rest)]
-    return Restrictions(
-        files=files, settings=settings, topics=topics, allow="rounding" if _PRECISION.search(clause) else None
-    )
+    found = Restrictions(memory_cap_bytes=_cap(clause), no_patches=bool(_ONLY_SETTINGS.search(clause)))
+    if _BITWISE.search(clause) and not _RELAXES.search(clause):
+        found.allow = "bitwise"
+    if forbids:
+        # In "keep the model under 2 GB", only the size is a limit.
+        rest = (
+            clause if not (found.memory_cap_bytes or found.allow) else " ".join(re.split(r"without|\bno\b", clause)[1:])
+        )
+        words = _words(rest)
+        found.files = _named_files(clause, job)
+        found.settings = [n for n, s in job.settings.items() if {n.lower(), s.spelling.lower()} & words]
+        found.no_patches |= bool(_CODE.search(clause))
+        rest = re.sub(r"\S+\.\w+(?<!torch\.compile)\b", "", rest) if found.files else rest
+        found.topics = [topic for topic, (spoken, _) in TOPICS.items() if re.search(rf"\b({spoken})\b", rest)]
+        found.allow = found.allow or ("rounding" if _PRECISION.search(clause) else None)
+    return found
+
+
+def _cap(clause: str) -> int | None:
+    amount = _SIZE.search(clause)
+    if not amount or not _AT_MOST.search(clause) or _LEFT_OVER.search(clause):
+        return None
+    number = re.sub(r",(?=\d{3})", "", amount[1]).replace(",", ".")
+    return parse_bytes(number + amount[2] + ("ib" if amount[3] == "ib" else "b")) if float(number) else None
+
+
+def _words(text: str) -> set[str]:
+    return {word.strip("`'\"(),").removeprefix("./").rstrip("/") for word in text.split()}
+
+
+def _named_files(text: str, job: Job) -> list[str]:
+    return [name for name in _files(job) if _is_named(name, _words(text))]
 
 
 def _files(job: Job) -> list[str]:

@@ -54,9 +54,11 @@ def restored(original: str, edited: str) -> str:
 
 
 def field(reply: str, name: str) -> str:
-    """The text after `NAME:`, at the start of a line."""
-    found = re.search(rf"^[#*\- ]*{name}\**:\**[ \t]*(.*)$", reply[:MOST_CHARACTERS], re.MULTILINE | re.IGNORECASE)
-    return redact(found[1].encode(errors="replace").decode()).strip("*` ")[:400] if found else ""
+    """The text after the last `NAME:` that starts a line, or on the line below. A model's thinking does not count."""
+    answer = reply[:MOST_CHARACTERS].rpartition("</think>")[2].encode(errors="replace").decode()
+    pattern = rf"^[#*\-\d.) \"]*{name}[*\"]*:\**[ \t]*(?:\r?\n(?![A-Z]+:))?(.*)$"
+    found = re.findall(pattern, answer, re.MULTILINE | re.IGNORECASE)
+    return redact(found[-1]).strip("*`\"', ")[:400] if found else ""
 
 
 def applied(reply: str, texts: Texts) -> Texts:
@@ -93,20 +95,21 @@ def _whole_files(reply: str) -> Iterator[_Replacement]:
 
 def _hunks(reply: str) -> Iterator[_Replacement]:
     """Line counts are ignored, since models get them wrong."""
-    lines, name = _bare_lines(reply), None
+    lines, name, shift = _bare_lines(re.sub(r"\n-- \n\d+\.\d+.*\s*$", "\n", reply)), None, 0  # git's signature
     for index, line in enumerate(lines):
         if _starts_a_file(lines, index):
             old, new = (header[4:].partition("\t")[0].strip().strip('"') for header in lines[index : index + 2])
             if "/dev/null" in (old, new):
                 raise Refused("it adds or removes a file, and a patch may only change the job's own")
-            name = new
+            name, shift = new, 0
         elif header := _HUNK.match(line):
             end = index + 1
             while end < len(lines) and lines[end][:1] in " +-\\" and not _starts_a_file(lines, end):
                 end += 1
             body = "\n".join(lines[index + 1 : end]).rstrip("\n").split("\n")
             before, after = ([text[1:] for text in body if text[:1] in " " + sign] for sign in "-+")
-            yield _Replacement(name, list(map(redact, before)), after, int(header[1]) if header[1] else None)
+            yield _Replacement(name, list(map(redact, before)), after, int(header[1]) + shift if header[1] else None)
+            shift += len(after) - len(before)
 
 
 def _starts_a_file(lines: list[str], index: int) -> bool:

@@ -1,5 +1,6 @@
 """One parsed Python file: where each node stands in its text, what its imported names mean, and edits to it."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
@@ -74,6 +75,17 @@ class Source:
         self._imports = dict(itertools.chain(*map(_imported, self.nodes)))
         self._at_the_top = [n for n in self.nodes if any(_imported(n)) and self.parent(self.parent(n)) is self.module]
 
+    @functools.cached_property
+    def _rebound(self) -> set[str]:
+        """As `F` is in `B, T, F = x.shape`."""
+        targets = [
+            n
+            for t in self.all(cst.AssignTarget)
+            for n in within(t, cst.Name)
+            if not isinstance(self.parent(n), cst.Attribute)
+        ]
+        return {name.value for name in (*targets, *(parameter.name for parameter in self.all(cst.Param)))}
+
     def all(self, kind: type[Node]) -> list[Node]:
         return [node for node in self.nodes if isinstance(node, kind)]
 
@@ -135,7 +147,7 @@ class Source:
             alias + meaning[len(full) :]
             for node in self._at_the_top
             for alias, full in _imported(node)
-            if f"{meaning}.".startswith(f"{full}.")
+            if f"{meaning}.".startswith(f"{full}.") and alias not in self._rebound
         ]
         if names:
             return min(names, key=len), []
@@ -154,8 +166,8 @@ class Source:
         """All that the enclosing class gives to `self.name`, as an attribute or as a buffer."""
         owner, name, found = self.around(node, cst.ClassDef), dotted(node), list[Expression]()
         for inner in walk(owner) if owner and name.startswith("self.") else ():
-            if isinstance(inner, cst.Assign) and any(dotted(target.target) == name for target in inner.targets):
-                found.append(inner.value)
+            if isinstance(inner, cst.Assign):
+                found += [v for t in inner.targets for target, v in _paired(t.target, inner.value) if target == name]
             elif isinstance(inner, cst.Call) and dotted(inner.func) == "self.register_buffer" and len(inner.args) > 1:
                 found += [inner.args[1].value] * (self.code(inner.args[0].value)[1:-1] == name[len("self.") :])
         return found
@@ -204,6 +216,12 @@ class Source:
 
     def is_free(self, name: str) -> bool:
         return all(node.value != name for node in self.all(cst.Name))
+
+
+def _paired(target: cst.CSTNode, value: Expression) -> list[tuple[str, Expression]]:
+    if isinstance(target, cst.Tuple) and isinstance(value, cst.Tuple):
+        return [(dotted(one.value), other.value) for one, other in zip(target.elements, value.elements, strict=False)]
+    return [(dotted(target), value)]
 
 
 def _imported(node: cst.CSTNode) -> Iterator[tuple[str, str]]:

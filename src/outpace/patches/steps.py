@@ -5,77 +5,126 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from outpace.patches.flow import reads, writes
+from outpace.patches.flow import assignment, reads, writes
 from outpace.patches.source import Source, dotted, number, walk, within
 
 _COUNTER = re.compile(
     r"_*((global|train|cur|current|total|n|num|last)_)?(step|iter|iteration|it|epoch|update|call)s?"
     r"(_(num|count|idx|index|no|done|seen|taken))?|batch_idx"
 )
-_ACCUMULATION = re.compile(r"accum|micro|\bgas\b", re.IGNORECASE)
+_ACCUMULATION = re.compile(r"[\w.]*(accum|micro|\bgas\b)\w*", re.IGNORECASE)
 _LOGGING = re.compile(r"(^|[._])(print|log(ger|ging)?|wandb|writer|tqdm|pbar|progress|set_postfix)(\d|[._]|$)")
-_READING = re.compile(r"(^|\.)(item|detach|float|int|round|str|len|sum|mean|format|join|cpu|tolist|get_last_lr)$")
+_READING = re.compile(
+    r"(^|\.)(item|detach|float|int|round|str|len|sum|mean|format|join|cpu|tolist|stack|cat|get_last_lr|clear|zero_)$"
+)
 _FORMULAS = (cst.BinaryOperation, cst.Comparison, cst.ComparisonTarget, cst.UnaryOperation)
+_ARITHMETIC = re.compile(r"(math\.|torch\.)?(min|max|int|float|abs|round|pow|sqrt|log|exp|cos|sin|divmod|bool|tensor)")
 _TESTED = (cst.If, cst.IfExp, cst.While, cst.BooleanOperation)
+_Loop = cst.For | cst.While
 
 
 def dependence(source: Source) -> Iterator[str]:
-    """The headers of the training loops, the ways out of them, and each formula or test that reads a counter."""
-    loops: list[cst.For | cst.While] = [*source.all(cst.For), *source.all(cst.While)]
-    loops = [loop for loop in loops if any(_is_a_step(call) for call in within(loop, cst.Call))]
+    """How long the training loops run, when they train, and each formula or test that reads a counter."""
+    training = _training_calls(source)
+    loops = [n for n in dict.fromkeys(o for call in training for o in source.ancestors(call)) if isinstance(n, _Loop)]
+    loops += [loop for loop in source.all(cst.For) if loop not in loops and "epoch" in source.code(loop.target)]
     for loop in loops:
-        header = loop.iter if isinstance(loop, cst.For) else loop.test
-        if isinstance(loop, cst.While) or re.search(r"range|islice|zip|\[", source.code(header)):
-            yield _compact(source, header)
-        for way_out in [*within(loop, cst.Break), *within(loop, cst.Continue), *within(loop, cst.Return)]:
-            guard = source.around(way_out, cst.If)
-            yield f"{source.code(way_out)} if {_compact(source, guard.test) if guard else True}"
-    counted = _counted(source)
+        yield from _length(source, loop)
+    yield from {
+        _compact(source, call) for call in source.all(cst.Call) if source.meaning(call.func) == "itertools.islice"
+    }
+    guards = {
+        outer.test for call in training for outer in source.ancestors(call) if isinstance(outer, cst.If | cst.IfExp)
+    }
+    yield from {_compact(source, test) for test in guards if not _ends_an_update(source, test)}
+    counters = {scope: _counters(source, scope) for scope in (source.module, *source.all(cst.FunctionDef))}
     for node in source.nodes:
-        name = dotted(node) if isinstance(node, cst.Name | cst.Attribute) else ""
-        indexes = any(name in _index_of(loop) for loop in loops if name and loop in source.ancestors(node))
-        if name and (indexes or name in counted or _COUNTER.fullmatch(name.rpartition(".")[2])):
+        name = dotted(node)
+        indexes = name and any(name == _index_of(loop) and loop in source.ancestors(node) for loop in loops)
+        stored = isinstance(node, cst.Subscript) and _COUNTER.fullmatch(source.code(node.slice[0]).strip("'\""))
+        named = isinstance(node, cst.Attribute) and _COUNTER.fullmatch(node.attr.value)
+        if indexes or stored or named or (name and name in counters[source.scope(node)]):
             yield from _use(source, node)
 
 
-def _is_a_step(call: cst.Call) -> bool:
-    return isinstance(call.func, cst.Attribute) and call.func.attr.value == "step"
+def _training_calls(source: Source) -> list[cst.Call]:
+    """Those of `step` and `backward`, and of this file's functions that lead to one."""
+    names, calls = {"step", "backward"}, source.all(cst.Call)
+    while True:
+        found = [call for call in calls if dotted(call.func).rpartition(".")[2] in names or _is_a_method(call, names)]
+        callers = {function.name.value for call in found if (function := source.around(call, cst.FunctionDef))}
+        if callers <= names:
+            return found
+        names |= callers
 
 
-def _index_of(loop: cst.CSTNode) -> set[str]:
+def _is_a_method(call: cst.Call, names: set[str]) -> bool:
+    return isinstance(call.func, cst.Attribute) and call.func.attr.value in names
+
+
+def _length(source: Source, loop: _Loop) -> Iterator[str]:
+    header = loop.iter if isinstance(loop, cst.For) else loop.test
+    if isinstance(loop, cst.While) or re.search(r"range|zip|\[", source.code(header)):
+        yield _compact(source, header)
+    for way_out in walk(loop):
+        if isinstance(way_out, cst.Break | cst.Continue | cst.Return):
+            guard = source.around(way_out, cst.If)
+            yield f"{source.code(way_out)} if {_compact(source, guard.test) if guard else True}"
+
+
+def _index_of(loop: _Loop) -> str:
     if isinstance(loop, cst.For) and isinstance(loop.iter, cst.Call):
         first = loop.target.elements[0].value if isinstance(loop.target, cst.Tuple) else loop.target
-        return {dotted(first)} if re.search(r"(range|enumerate|count)$", dotted(loop.iter.func)) else set()
-    return set()
+        return dotted(first) if re.search(r"(range|enumerate|count)$", dotted(loop.iter.func)) else ""
+    return ""
 
 
-def _counted(source: Source) -> set[str]:
-    """Whatever goes up by one, under any name."""
+def _counters(source: Source, scope: cst.CSTNode) -> set[str]:
+    """Whatever goes up by one, and what is named like a counter and may change."""
     names = {dotted(node.target) for node in source.all(cst.AugAssign) if number(node.value) == 1}
     for node in source.all(cst.Assign):
-        value = node.value
+        value, target = node.value, dotted(node.targets[0].target)
         if isinstance(value, cst.BinaryOperation) and number(value.right) == 1:
-            target = dotted(node.targets[0].target)
             names |= {target} if target.rpartition(".")[2] in source.code(value.left) else set()
-    return names - {""}
+    changing = {parameter.name.value for parameter in source.all(cst.Param)}
+    changing |= {dotted(node.target) for node in source.all(cst.AugAssign)}
+    changing |= {name.value for loop in source.all(cst.For) for name in within(loop.target, cst.Name)}
+    return (names | set(filter(_COUNTER.fullmatch, changing))) - _local_constants(scope) - {""}
+
+
+def _local_constants(scope: cst.CSTNode) -> set[str]:
+    """A function's own names that are given a number and nothing else."""
+    if not isinstance(scope, cst.FunctionDef) or any(isinstance(n, cst.Global | cst.Nonlocal) for n in walk(scope)):
+        return set()
+    fixed = {s: given[0] for s in scope.body.body if (given := assignment(s)) and number(given[1]) is not None}
+    return set(fixed.values()) - {name for s in scope.body.body if s not in fixed for name in writes(s)}
 
 
 def _use(source: Source, counter: cst.CSTNode) -> Iterator[str]:
     formula = counter
-    while isinstance(source.parent(formula), _FORMULAS):
-        formula = source.parent(formula)
-    parent = source.parent(formula)
+    while True:
+        parent = source.parent(formula)
+        call = source.parent(parent)
+        if isinstance(parent, cst.Arg) and isinstance(call, cst.Call) and _ARITHMETIC.fullmatch(dotted(call.func)):
+            formula = call
+        elif isinstance(parent, _FORMULAS):
+            formula = parent
+        else:
+            break
     tested = isinstance(parent, _TESTED) and getattr(parent, "test", formula) is formula
     copied = isinstance(parent, cst.Assign) and parent.value is formula
-    if (formula is not counter or tested or copied) and not _is_harmless(source, formula):
+    harmless = _ends_an_update(source, formula) or _is_for_logging(source, formula)
+    if (formula is not counter or tested or copied) and not harmless:
         yield _compact(source, formula)
 
 
-def _is_harmless(source: Source, formula: cst.CSTNode) -> bool:
-    """It only decides what is logged, or where an update's micro-batches end."""
-    code = source.code(formula)
-    if _ACCUMULATION.search(code) and not re.search(r"[<>]|\d\d", code):
-        return True
+def _ends_an_update(source: Source, formula: cst.CSTNode) -> bool:
+    """As in `(i + 1) % accumulation == 0` and `micro_step < accumulation - 1`."""
+    shape = re.sub(r"[ ()]|[+-] ?1\b", "", _ACCUMULATION.sub("A", source.code(formula)))
+    return bool(re.fullmatch(r"([\w.]+%A([=!]=[0A])?|\w+[=!]=A|A[<>]=?A)", shape))
+
+
+def _is_for_logging(source: Source, formula: cst.CSTNode) -> bool:
     for outer in source.ancestors(formula):
         if isinstance(outer, cst.Call) and _LOGGING.search(dotted(outer.func)):
             return True
@@ -85,12 +134,24 @@ def _is_harmless(source: Source, formula: cst.CSTNode) -> bool:
 
 
 def _only_logs(source: Source, guard: cst.If) -> bool:
+    """It may also set back to nothing a running total that it has logged."""
     names = [dotted(c.func) or source.code(c.func) for c in within(guard.body, cst.Call)]
-    inside, written = set(walk(guard)), writes(guard.body)
+    inside, logged = set(walk(guard)), {name.value for name in reads(source, guard.body)}
+    written = {
+        name
+        for statement in guard.body.body
+        for name in writes(statement)
+        if not (name in logged and re.search(r"loss|total|running|sum", name) and _empties(source, statement))
+    }
     escapes = any(name.value in written and name not in inside for name in reads(source, source.scope(guard)))
     jumps = any(isinstance(node, cst.Break | cst.Continue | cst.Return | cst.Raise) for node in inside)
     local = all(name.isidentifier() for name in written)
     return local and not (escapes or jumps) and all(_LOGGING.search(name) or _READING.search(name) for name in names)
+
+
+def _empties(source: Source, statement: cst.CSTNode) -> bool:
+    given = assignment(statement)
+    return source.code(given[1]) in ("0", "0.0", "[]") if given else ".zero_()" in source.code(statement)
 
 
 def _compact(source: Source, node: cst.CSTNode) -> str:

@@ -43,12 +43,16 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
         self._flow = flow
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _WAITING_METHODS and args:
-            self._flow.see_wait(func.__name__, args[0])
+        name = getattr(func, "__name__", "")
+        to_the_host = name == "to" and any(type(argument) is str and argument == "cpu" for argument in args)
+        if (name in _WAITING_METHODS or (to_the_host and self._flow.may_move)) and args:
+            self._flow.see_wait(name, args[0])
         return func(*args, **(kwargs or {}))
 
 
 class Dataflow(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
     def __init__(self, where: places.Places, place: Any, resident: Iterable[Any]) -> None:
         super().__init__()
         self._where, self._device = where, place
@@ -76,7 +80,7 @@ class Dataflow(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         frame = sys._getframe(1)
-        if _is_the_probes(frame):
+        if _is_the_probes(frame) or not hasattr(func, "_schema"):  # such as FlexAttention
             return func(*args, **(kwargs or {}))
         started = perf_counter()
         output = func(*args, **(kwargs or {}))
@@ -101,6 +105,8 @@ class Dataflow(TorchDispatchMode):  # type: ignore[misc]
             self._waits[stack[0], "collective"] += 1
         elif name in _WAITING_OPERATORS:
             self.see_wait("item" if name == "_local_scalar_dense" else name, arguments[0])
+        elif name == "index" and any(_is_plain(index) and index.dtype == torch.bool for index in arguments[1:]):
+            self.see_wait("x[mask]", arguments[0])
         line = self._lines[stack[0]]
         line["seconds"] += seconds
         line["largest_bytes"] = max([line["largest_bytes"], *(t.numel() * t.element_size() for t in outputs)])
@@ -147,6 +153,11 @@ class Dataflow(TorchDispatchMode):  # type: ignore[misc]
     def _forget(self, key: int, size: int) -> None:
         del self._values[key]
         self._live_bytes -= size
+
+    @property
+    def may_move(self) -> bool:
+        """In a job on the CPU, `to("cpu")` is mostly `to(device)`."""
+        return bool(self._device.type != "cpu")
 
     def see_wait(self, kind: str, tensor: Any) -> None:
         frame = sys._getframe(1)

@@ -34,6 +34,8 @@ class Microbenchmark:
     def _keep(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
             self._calls += 1
+            # A cache would grow with every call.
+            kwargs = {name: None if name.startswith(("past_key", "layer_past")) else v for name, v in kwargs.items()}
             self._given = self._given or tree_map(_leaf, (args, kwargs))
             self._autocast = _autocast_dtype(self._device.type)
 

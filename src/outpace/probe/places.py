@@ -43,10 +43,10 @@ def phase(frame: FrameType | None) -> str:
     for outer in frames(frame):
         if in_torch(outer, "distributed/distributed_c10d"):
             return "communication"
+        if outer.f_code.co_name == "watched" and in_probe(outer):
+            break  # a closure, which runs both passes inside the optimizer's step
         name = next((name for part, name in _PHASES if in_torch(outer, part)), None)
-        # A closure runs both passes inside the optimizer's step.
-        if name and not (name == "optimizer" and found in ("forward", "backward")):
-            found = name
+        found = name or found
     return found
 
 

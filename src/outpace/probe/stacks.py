@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import threading
 import time
@@ -19,9 +20,10 @@ class Stacks:
         self._where = where
         self._trainer = threading.get_ident()
         self._seconds: dict[tuple[str, str, bool, str], float] = defaultdict(float)
-        self._elsewhere: dict[int, Counter[str]] = defaultdict(Counter)
+        self._elsewhere: dict[str, Counter[str]] = defaultdict(Counter)
+        self._busy: dict[str, float] = defaultdict(float)
         self._late_seconds = self._compile_seconds = 0.0
-        self._busy_before = _busy_seconds()
+        self._clocks = {thread: _busy_seconds(thread) for thread in threading.enumerate()}
         self._stopping = False
         self._thread = threading.Thread(target=self._sample, daemon=True)
         self._thread.start()
@@ -42,21 +44,23 @@ class Stacks:
             elif stack := self._where.of(frame):
                 callers = " ".join(place.rpartition(" ")[2] for place in stack[:4])
                 self._seconds[stack[0], places.phase(frame), places.in_torch(frame), callers] += seconds
-            for thread, other in running.items():
-                self._elsewhere[thread][self._where.nearest(other)] += 1
+            self._see_other_threads(running)
+
+    def _see_other_threads(self, running: dict[int, Any]) -> None:
+        """Those with one name but for its number are one: a timer starts a new thread each time."""
+        for thread in threading.enumerate():
+            if thread.ident in running and thread is not self._thread and type(thread).__name__ != "_DummyThread":
+                name, clock = re.sub(r"\d+", "N", thread.name), _busy_seconds(thread)
+                seconds, self._clocks[thread] = max(0.0, clock - self._clocks.get(thread, 0.0)), clock
+                self._busy[name] += seconds
+                self._elsewhere[name][self._where.nearest(running[thread.ident])] += round(seconds * 1e6)
 
     def report(self) -> dict[str, Any]:
-        busy = _busy_seconds()
         self._stopping = True
         self._thread.join()
         threads = [
-            {
-                "name": thread.name,
-                "place": self._elsewhere[thread.ident].most_common(1)[0][0],
-                "seconds": min(self._late_seconds, busy[thread.ident] - self._busy_before.get(thread.ident, 0.0)),
-            }
-            for thread in threading.enumerate()
-            if thread.ident in busy and thread.ident in self._elsewhere
+            {"name": name, "place": _busiest(self._elsewhere[name]), "seconds": min(self._late_seconds, seconds)}
+            for name, seconds in self._busy.items()
         ]
         stays = [
             {"place": place, "phase": phase, "in_torch": in_torch, "callers": callers, "seconds": seconds}
@@ -65,11 +69,13 @@ class Stacks:
         return {"stays": stays, "threads": threads, "compile_seconds": self._compile_seconds}
 
 
-def _busy_seconds() -> dict[int, float]:
-    """The processor time of each thread that Python started, where the system tells it."""
-    found = {}
-    for thread in threading.enumerate():
-        if thread.ident and type(thread).__name__ != "_DummyThread":
-            with contextlib.suppress(AttributeError, OSError):
-                found[thread.ident] = time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
-    return found
+def _busiest(found: Counter[str]) -> str:
+    return next((place for place, _ in found.most_common() if place), "")
+
+
+def _busy_seconds(thread: threading.Thread) -> float:
+    """Its processor time, by Linux's clock for a thread's id. `pthread_getcpuclockid` crashes on one that has ended."""
+    if sys.platform == "linux" and thread.native_id:
+        with contextlib.suppress(OSError):
+            return time.clock_gettime(~thread.native_id << 3 | 6)
+    return 0.0

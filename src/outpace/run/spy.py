@@ -29,7 +29,7 @@ class Spy:
         self._started = time.monotonic()
 
     def holders(self) -> dict[str, float] | None:
-        """Each thread's share of the time, by its name."""
+        """Each thread's share of the time, by its name with N for any number, as the probe gives it."""
         if self._process is None:
             return None
         samples = (time.monotonic() - self._started) * _RATE
@@ -43,5 +43,5 @@ class Spy:
         for line in self._output.read_text(errors="replace").splitlines():
             stack, _, count = line.rpartition(" ")
             if (named := _THREAD.fullmatch(stack.partition(";")[0])) and named[1] and count.isdecimal():
-                held[named[1]] += int(count)
+                held[re.sub(r"\d+", "N", named[1])] += int(count)
         return {name: min(1.0, count / samples) for name, count in held.items()}

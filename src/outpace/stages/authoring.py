@@ -57,7 +57,7 @@ class Authoring:
                 raise NoAnswer("no file may be changed; see `editable` in outpace.yaml")
             submission.seal(campaign)
             for offer in campaign.offers:
-                if offer.status == "untried" and self._has_room():
+                if offer.status == "untried" and not campaign.menu.objection(offer.patch) and self._has_room():
                     self._judge(offer)
             while self._ideas_so_far() < campaign.menu.options.model.patches and self._has_room() and self._next_idea():
                 pass

@@ -12,6 +12,7 @@ from outpace.workloads.context import Context
 
 _OF_THE_BASELINE_ALONE = ("completes", "finite", "clocks", "reproduces")
 _MOST_FINALISTS = 4
+_SEAL_MATTERS = 1.3
 
 
 class Finals:
@@ -83,6 +84,14 @@ class Finals:
         if length and break_even > length:
             notes.append(f"{best} starts so slowly that it pays only after {count(break_even, 'update')}.")
             return None
+        if (
+            candidate.sealed
+            and (faster := self._campaign.diagnosis.update_seconds / measurement.update_seconds[0]) > _SEAL_MATTERS
+        ):
+            notes.append(
+                f"Both sides were timed without network and keys, and the baseline ran {faster:.1f} times as fast as "
+                "earlier. If it does more with them, your gain will be smaller."
+            )
         return Outcome(
             **dict(confirmation.verdict),
             speed=speedup.speed,

@@ -20,7 +20,7 @@ Given = dict[str, Any]
 
 
 def optimize(session: Session, command: Command | None, given: Given, resume: bool, instruction: str | None) -> Run:
-    model = _checked_model(session, given)
+    model = _checked_model(session, given, session.journal.latest("optimize") if resume else None)
     context = _resumed(session, command, given) if resume else None
     context = context or session.begin("optimize", job_for(session, command), Options(**given))
     return _finish(context, model, instruction)
@@ -28,7 +28,7 @@ def optimize(session: Session, command: Command | None, given: Given, resume: bo
 
 def search_after_doctor(session: Session, given: Given, instruction: str | None) -> Run:
     """Take over the doctor's measurements, if they are of this very job and nothing was tried yet."""
-    model = _checked_model(session, given)
+    model = _checked_model(session, given, None)
     job, run = job_for(session, None), session.journal.latest("optimize")
     setup = run and run.require("setup", Setup)
     fresh = run and run.keys("diagnosis") and not run.keys("trial") and not run.keys("outcome")
@@ -52,11 +52,17 @@ def latest(session: Session, given: Given) -> Context:
     return _continued(session, run, given)
 
 
-def _checked_model(session: Session, given: Given) -> Model | None:
+def _checked_model(session: Session, given: Given, resumed: Run | None) -> Model | None:
     """Before any launch, so that a wrong key or a missing sandbox costs none."""
     if "model" not in given:
         return None
-    if given["model"].patches and not require_seal(session.workspace, given.get("trust_patches", False)):
+    earlier = resumed.require("setup", Setup).options if resumed else Options()
+    given["model"] = earlier.model.updated(given["model"])
+    if not given["model"].name:
+        raise OutpaceError("The model's options need --model.", "Name one, or leave them out.")
+    if given["model"].patches and not require_seal(
+        session.workspace, given.get("trust_patches", earlier.trust_patches)
+    ):
         given["trust_patches"] = True
     session.progress.doing("checking the model")
     model = Model(given["model"], session.deadline)

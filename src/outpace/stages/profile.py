@@ -51,6 +51,7 @@ def profile(
         except Refused as refusal:
             raise OutpaceError(f"The patch is refused: {refusal}.", "Correct it.") from None
         subject = replace(menu, patches=[patch]).variant({patch.key: True})
+        baseline = replace(baseline, sealed=subject.sealed)
     sides, found = [baseline, subject] if draft or against else [subject], Profiled()
     if module:
         found.microbenchmarks = [training.microbenchmark(side, module) for side in sides]

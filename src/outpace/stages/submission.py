@@ -59,7 +59,9 @@ def admit(campaign: Campaign, draft: Draft, author: Literal["model", "agent"], b
     offer = Offer(patch=Patch(name=name, title=title, reason=draft.reason, author=author, edits=[]), status="untried")
     try:
         offer.patch = gated(campaign.menu, offer.patch, draft, bases)
-        if same := [o for o in known if o.patch.edits == offer.patch.edits and o.status != "untried"]:
+        # An agent may have blamed a failure on the settings that it gave with the patch.
+        settled = ("offered", "void", *["failed"] * (author == "model"))
+        if same := [o for o in known if o.patch.edits == offer.patch.edits and o.status in settled]:
             raise Refused(f"it is the same as {same[0].patch.name}")
     except Refused as refusal:
         offer = Offer(patch=offer.patch.model_copy(update={"edits": []}), status="refused", detail=str(refusal))

@@ -62,7 +62,8 @@ def _with_settings(campaign: Campaign, point: Point, settings: dict[str, str]) -
             point = {n: v for n, v in point.items() if n in setup.job.settings or n not in excluded} | {name: value}
         if value not in known[name].values:
             setup.job.settings[name].values.append(value)
-    if setup.job.completed(point) is None:
+    balanced = [point.get(setting.balances or "") for setting in setup.job.settings.values()]
+    if 0 in balanced or setup.job.completed(point) is None:
         raise OutpaceError("That micro-batch does not divide the global batch.", "Choose one that does.")
     for name in point:
         for other, value in known[name].when.items():

@@ -55,13 +55,16 @@ class Model:
         if self._options.most_dollars is not None and answer.dollars is None:
             raise OutpaceError(f"The price of {name} is not known, so --model-cost cannot hold.", "Use --model-tokens.")
 
-    def ask(self, prompt: str, files: Texts | None = None, most_tokens: int | None = None) -> Answer:
+    def ask(
+        self, prompt: str, files: Texts | None = None, most_tokens: int | None = None, spare_tokens: int = 0
+    ) -> Answer:
         """Raises NoAnswer. A request that could overrun a budget is not made."""
         options, usage, asked = self._options, self._usage, len(prompt) // _CHARACTERS_A_TOKEN
         room = options.most_tokens - usage.tokens - asked
         if options.most_dollars is not None and usage.dollars:
             # An answer's tokens cost more than the mean so far, so this can be overrun by part of one answer.
             room = min(room, int((options.most_dollars - usage.dollars) * usage.tokens / usage.dollars) - asked)
+        room -= spare_tokens
         if room < _SHORTEST_ANSWER_TOKENS:
             raise NoAnswer("its budget of tokens or money is spent")
         try:

@@ -78,7 +78,7 @@ def _edits(rewrite: Rewrite, source: Source, scene: Scene) -> list[Edit]:
         edits = list(rewrite.edits(source, scene))
         if edits:
             Source(source.name, edited({source.name: source.text}, edits)[source.name])
-    except (ValueError, IndexError, RecursionError):  # calls with too few arguments, or values that define each other
+    except Exception:  # code that a rewrite cannot read is left alone, and never ends a run
         return []
     return [] if any(a.overlaps(b) for a, b in itertools.combinations(edits, 2)) else edits
 

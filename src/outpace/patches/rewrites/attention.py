@@ -14,6 +14,8 @@ from outpace.patches.rewrites.written_attention import Attention
 from outpace.patches.source import Source, number
 
 _LONGEST_LINE = 110
+_CACHE = re.compile(r"\b(con)?cat\w*\(|cache|_past|past_", re.IGNORECASE)
+_ALL_MASKED = "# A query with every key masked gives zeros here, not the mean of the values."
 _FLEX = '''
 _flex_attention = {torch}.compile(flex_attention)
 
@@ -30,13 +32,16 @@ def sparse_attention(query, key, value, allowed, scale=None):
 def _to_sdpa(source: Source, scene: Scene) -> Edits:
     for found in written_attention.find(source, scene):
         options, uses, built_by = _mask_options(found)
-        if found.mask and found.mask.finite and scene.torch_version < (2, 5) and "is_causal" not in options[0]:
-            continue  # a row that is all blocked would give NaN
+        differs = found.mask is not None and found.mask.finite and "is_causal" not in options[0]
+        learnt = any("Parameter" in source.code(v) for use, _ in found.factors for v in source.attribute_values(use[0]))
+        if learnt or (differs and scene.torch_version < (2, 5)):  # there a row that is all masked gives NaN
+            continue
         options += [f"dropout_p={found.dropout}"] if found.dropout else []
         function, imports = source.spell("torch.nn.functional.scaled_dot_product_attention")
         for also in (built_by, set()):  # the mask's own statements go too, unless something else needs them
             if edits := _replaced(found, function, options, uses, also):
-                yield from (*imports, *edits)
+                remark = source.before(found.flow.statements[found.flow.index], _ALL_MASKED)
+                yield from (*imports, *[remark] * differs, *edits)
                 break
 
 
@@ -46,9 +51,11 @@ def _mask_options(found: Attention) -> tuple[list[str], list[Use], set[int]]:
     if mask is None or given is None:
         return [], [], built_by
     tests = [mask.condition] if mask.condition else []
-    if mask.blocked and masks.blocks_the_future(found.flow, *given, built_by):
+    # With earlier keys in a cache, `is_causal` would show a lone query only the first of them.
+    cached = _CACHE.search(source.code(source.scope(found.node)))
+    if mask.blocked and not cached and masks.blocks_the_future(found.flow, *given, built_by) is (not mask.inverted):
         return [f"is_causal={f'bool({source.code(tests[0][0])})' if tests else True}"], tests, built_by
-    code = source.code(given[0]) if mask.added else masks.allowed(source, given[0])
+    code = source.code(given[0]) if mask.added or mask.inverted else masks.allowed(source, given[0])
     code += f" if {source.code(tests[0][0])} else None" if tests else ""
     return [f"attn_mask={code}"], [given, *tests], set()
 
@@ -94,7 +101,7 @@ def _to_flex(source: Source, scene: Scene) -> Edits:
     users: list[cst.CSTNode] = []
     for found in written_attention.find(source, scene):
         mask = found.mask
-        plain = mask is not None and not (found.dropout or mask.condition or mask.finite)
+        plain = mask is not None and not (found.dropout or mask.condition or mask.finite or mask.inverted)
         if mask and mask.blocked and plain and masks.is_sparse(source, mask.blocked[0]):
             new = _replaced(found, "sparse_attention", [masks.allowed(source, mask.blocked[0])], [mask.blocked], set())
             edits, users = edits + new, users + [found.node] * bool(new)

@@ -71,7 +71,7 @@ class Formula:
     def equals(self, values: Values, expected: Any) -> bool:
         try:
             with np.errstate(all="ignore"):
-                found = self.term(values)
+                found = self.term({name: np.array(value) for name, value in values.items()})
         except (TypeError, ValueError, IndexError):
             return False
         return np.shape(found) == expected.shape and bool(np.allclose(found, expected, rtol=0, atol=2e-5))
@@ -90,8 +90,9 @@ class Formula:
             return self._call(np.negative, [node.expression], {}, index)
         if isinstance(node, cst.BinaryOperation) and type(node.operator) in _OPERATORS:
             return self._call(_OPERATORS[type(node.operator)], [node.left, node.right], {}, index)
-        if operation.name in _FUNCTIONS:
+        if operation.name in _FUNCTIONS and "out" not in operation.keywords:
             keywords = {name: value for name, value in operation.keywords.items() if name not in ("device", "dtype")}
+            keywords = {"dim" if name == "axis" else name: _unwrapped(value) for name, value in keywords.items()}
             if "dtype" not in operation.keywords or operation.name == "tensor":
                 return self._call(_FUNCTIONS[operation.name], operation.arguments, keywords, index)
         code = source.code(node)
@@ -105,6 +106,10 @@ class Formula:
         return lambda values: function(*(t(values) for t in terms), **{n: t(values) for n, t in named.items()})
 
 
+def _unwrapped(node: Expression) -> Expression:
+    return node.elements[0].value if isinstance(node, cst.Tuple | cst.List) and len(node.elements) == 1 else node
+
+
 Recogniser = Callable[[Formula, Scene], tuple[str, list[str]] | None]
 """Gives the name of a function of `torch.nn.functional`, and its arguments."""
 
@@ -113,7 +118,8 @@ def replace_formulas(recognise: Recogniser, source: Source, scene: Scene) -> Edi
     """The largest first: a later statement may take in earlier ones."""
     taken: set[cst.CSTNode] = set()
     flow_of = functools.cache(lambda statement: Flow(source, statement))
-    for statement in reversed(at(source, scene.active, cst.SimpleStatementLine)):
+    computing = [place for place in scene.active if place in scene.line_shares or not scene.line_shares]
+    for statement in reversed(at(source, computing, cst.SimpleStatementLine)):
         for node in walk(statement) if only(statement) and source.around(statement, cst.FunctionDef) else ():
             if node in taken or not (
                 isinstance(node, cst.BinaryOperation) or source.operation(node).name in _FUNCTIONS

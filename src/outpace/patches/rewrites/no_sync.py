@@ -1,5 +1,7 @@
 """DDP reduces gradients only after an update's last micro-batch."""
 
+import re
+
 import libcst as cst
 
 from outpace.diagnose.profile import Scene
@@ -22,7 +24,9 @@ def _skip_reductions(source: Source, scene: Scene) -> Edits:
     first = next(i for i, statement in enumerate(statements) if model in map(dotted, walk(statement)))
     last = _is_last(source, loop, first, passes[0])
     spans_lines = any("\n" in source.code(text) for s in statements for text in within(s, cst.SimpleString))
-    if last is None or first > passes[0] or spans_lines:
+    # Another step, as for an epoch's last few batches, would take gradients that were not reduced.
+    steps = [call for call in calls_to(source.scope(loop), "step") if not re.search("sched|lr", dotted(call.func))]
+    if len(steps) > 1 or last is None or first > passes[0] or spans_lines:
         return
     nothing, imports = source.spell("contextlib.nullcontext")
     # Where it is wrapped only sometimes, the plain model must still work.
@@ -48,10 +52,11 @@ def _is_last(source: Source, loop: cst.For | cst.While, first: int, backward: in
     stepping = [index for index, statement in enumerate(flow.statements) if calls_to(statement, "step")]
     if stepping:
         guard = flow.statements[stepping[0]]
-        known = (
-            isinstance(guard, cst.If) and stepping[0] > backward and flow.is_unchanged(guard.test, first, stepping[0])
-        )
-        return source.code(guard.test) if isinstance(guard, cst.If) and known else None
+        if not isinstance(guard, cst.If) or guard.orelse or stepping[0] <= backward:
+            return None
+        between = [call for statement in flow.statements[first : stepping[0]] for call in within(statement, cst.Call)]
+        moved = {dotted(call.func).rpartition(".")[0] for call in between} & set(map(dotted, walk(guard.test))) - {""}
+        return source.code(guard.test) if flow.is_unchanged(guard.test, first, stepping[0]) and not moved else None
     leaves_early = any(isinstance(node, cst.Break | cst.Continue) for node in walk(loop))
     if not isinstance(loop, cst.For) or not isinstance(loop.iter, cst.Call) or len(loop.iter.args) != 1 or leaves_early:
         return None

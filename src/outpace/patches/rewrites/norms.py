@@ -24,9 +24,15 @@ def _recognise(formula: Formula, scene: Scene) -> tuple[str, list[str]] | None:
     has_rms = scene.torch_version >= (2, 4)
     for x, *affine in itertools.permutations([code for code in formula.leaves if code != epsilon] or [""]):
         for name in ["layer_norm", *["rms_norm"] * (has_rms and len(affine) < 2)] if len(affine) < 3 else []:
-            if all(code.startswith("self.") for code in affine) and _is(formula, name, x, affine, epsilon, size):
+            if all(_is_a_weight(formula, code) for code in affine) and _is(formula, name, x, affine, epsilon, size):
                 return name, [x, f"{x}.shape[-1:]", *affine, f"eps={epsilon}"]
     return None
+
+
+def _is_a_weight(formula: Formula, code: str) -> bool:
+    source = formula.flow.source
+    given = [source.code(value) for value in source.attribute_values(formula.leaves[code])]
+    return code.startswith("self.") and all("Parameter" in value or "torch." in value for value in given)
 
 
 def _is(formula: Formula, name: str, x: str, affine: list[str], epsilon: str, size: float) -> bool:

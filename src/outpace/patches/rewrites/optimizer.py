@@ -15,8 +15,13 @@ def _fuse(source: Source, scene: Scene) -> Edits:
     for call in at(source, [site.place for site in scene.sites.optimizers if not site.fused], cst.Call):
         given = {dotted(argument.keyword): dotted(argument.value) for argument in call.args if argument.keyword}
         undecided = given.get("fused", "None") in ("None", "False") and not {"foreach", "differentiable"} & set(given)
-        if source.meaning(call.func) in _FUSABLE and undecided and not any(a.star == "**" for a in call.args):
+        if source.meaning(call.func) in _FUSABLE and undecided and not any(map(_is_open, call.args)):
             yield source.with_keyword(call, "fused", "True")
+
+
+def _is_open(argument: cst.Arg) -> bool:
+    """It may hold the keyword, or is a bare generator that no other argument may follow."""
+    return argument.star == "**" or (isinstance(argument.value, cst.GeneratorExp) and not argument.value.lpar)
 
 
 FUSED_OPTIMIZER = Rewrite(

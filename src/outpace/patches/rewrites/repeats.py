@@ -23,6 +23,8 @@ def _compute_once(source: Source, scene: Scene) -> Edits:
                 alike[source.parent(statement), source.code(call)].append(call)
     repeated = set(at(source, scene.repeated, cst.Call))
     for (_, code), (first, *others) in alike.items():
+        if not others or _may_differ(source, [first, *others]):
+            continue
         flow, function = Flow(source, first), dotted(first.func).rpartition(".")[2]
         later = [c for c in others if c in repeated and flow.is_unchanged(first, flow.index, Flow(source, c).index)]
         if not later or not function or function.endswith("_") or re.search("drop|rand|noise|next", function):
@@ -34,6 +36,15 @@ def _compute_once(source: Source, scene: Scene) -> Edits:
         elif source.is_free(name):
             yield source.before(flow.statements[flow.index], f"{name} = {code}")
             yield from (source.replace(call, name) for call in (first, *later))
+
+
+def _may_differ(source: Source, calls: list[cst.Call]) -> bool:
+    """In some other run: one result is changed in place, or the mode is switched between the calls."""
+    parents = [source.parent(call) for call in calls]
+    names = "|".join(dotted(parent.targets[0].target) or "-" for parent in parents if isinstance(parent, cst.Assign))
+    in_place = rf"\b({names or '-'})(\.\w+_\(| *[-+*/]=|\[.*\] *[-+*/]?=[^=])"
+    between = source.text[source.span(calls[0])[1] : source.span(calls[-1])[0]]
+    return bool(re.search(in_place, source.code(source.scope(calls[0]))) or re.search(r"\.(eval|train)\(", between))
 
 
 COMPUTE_ONCE = Rewrite(

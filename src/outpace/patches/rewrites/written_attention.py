@@ -21,6 +21,8 @@ _MIXING = re.compile(r"(\.\.\.|\w*)(\w)(\w),\1\3(\w)->\1\2\4")
 @dataclass
 class Mask:
     blocked: Use | None = None
+    inverted: bool = False
+    """`blocked` is true where attention is allowed."""
     added: Use | None = None
     finite: bool = False
     """Blocked scores become a large number, so a row that is all blocked attends evenly, where SDPA gives zeros."""
@@ -64,7 +66,7 @@ class Attention:
         statement = self.flow.statements[found]
         if not isinstance(statement, cst.If):
             return self._given(statement, node, found)
-        body = statement.body.body
+        body = statement.body.body if isinstance(statement.body, cst.IndentedBlock) else [statement.body]
         before = self.mask
         step = self._given(body[0], node, found) if len(body) == 1 and not statement.orelse else None
         step = step and (step if self.mask is not before else self._under_mask(*step))
@@ -126,6 +128,11 @@ class Attention:
             finite = bool(_LOWEST.fullmatch(code)) or (size is not None and size <= -1e9)
             if finite or _MINUS_INFINITY.fullmatch(code):
                 return self._masked(Mask(blocked=(blocked, index), finite=finite), operation.arguments[0], index)
+        if operation.name == "where" and len(operation.arguments) == 3:
+            test, *sides = operation.arguments
+            for side, other in (sides, sides[::-1]):
+                if _MINUS_INFINITY.fullmatch(source.code(side)):
+                    return self._masked(Mask(blocked=(test, index), inverted=side is sides[1]), other, index)
         if isinstance(node, cst.BinaryOperation) and isinstance(node.operator, cst.Add):
             return self._masked(Mask(added=(node.right, index)), node.left, index)
         return None

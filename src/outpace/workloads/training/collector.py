@@ -116,19 +116,23 @@ class Collector:
 
         return self._once("tests", candidate.key, "tests", "running your tests", launch)
 
-    def pair_of_baselines(self) -> Exhibit:
-        pairing = Pairing(self._workspace, self._limits, self.plan)
-        activity = "timing the baseline against itself"
-        return self._once("pair", "doctor", "doctor", activity, lambda: self._pair(pairing, self._baseline, False))
+    def pair_of_baselines(self, sealed: bool = False) -> Exhibit:
+        pairing, again = Pairing(self._workspace, self._limits, self.plan), replace(self._baseline, sealed=sealed)
+        key, activity = "sealed" if sealed else "doctor", "timing the baseline against itself"
+        return self._once("pair", key, "doctor", activity, lambda: self._pair(pairing, again, False))
+
+    def _beside(self, candidate: Variant) -> Variant:
+        """A seal may take work away, such as posting metrics, and that must not pass for the patch's gain."""
+        return replace(self._baseline, sealed=candidate.sealed)
 
     def screening_pair(self, candidate: Variant, lead: float, cap_bytes: int | None, deadline: float) -> Pair:
         """Interleaved with the baseline, or else run alone and set beside the doctor's run of it."""
-        earlier = self.archive.read(self.pair_of_baselines(), Pair)
+        earlier = self.archive.read(self.pair_of_baselines(candidate.sealed and not self._interleaves), Pair)
         screen = Screen(candidate, lead, cap_bytes if self._on_cpu else None)
         pairing = Pairing(self._workspace, replace(self._limits, deadline=deadline), self.plan, screen, True)
         with self._context.spending("trial"):
             if self._interleaves:
-                return pairing.interleaved(self._baseline, candidate, random.random() < 0.5)
+                return pairing.interleaved(self._beside(candidate), candidate, random.random() < 0.5)
             timed = pairing.alone(candidate, timing.update_seconds(earlier, earlier.baseline))
             return earlier.model_copy(update={"candidate": timed, "interleaved": False})
 
@@ -158,12 +162,12 @@ class Collector:
     def _pair(self, pairing: Pairing, candidate: Variant, candidate_first: bool) -> Pair:
         if self._interleaves:
             try:
-                return pairing.interleaved(self._baseline, candidate, candidate_first)
+                return pairing.interleaved(self._beside(candidate), candidate, candidate_first)
             except LaunchFailed as failure:
                 if failure.cause == "out_of_time":
                     raise
                 self._interleaves = False  # two of them may not live at once: a fixed port, say
-        return pairing.in_sequence(self._baseline, candidate, candidate_first)
+        return pairing.in_sequence(self._beside(candidate), candidate, candidate_first)
 
 
 def _key(variant: Variant, mode: Mode) -> str:

@@ -71,7 +71,9 @@ class Profiles:
             stay.seconds /= updates
         stacks.compile_seconds /= updates
         for thread in stacks.threads:  # the probe knows which are the job's other threads, and where they are
-            thread.seconds = holders.get(thread.name, 0.0) * seconds if holders else thread.seconds / updates
+            thread.seconds = (
+                holders[thread.name] * seconds if holders and thread.name in holders else thread.seconds / updates
+            )
         return seconds, stacks, bool(holders)
 
     def marks(self, variant: Variant, update: int) -> list[Mark]:

@@ -1,0 +1,39 @@
+"""Confirms two rewrites of a job, each alone and both together, with fresh pairs.
+
+cd examples/plain && python ../../benchmarks/stacking.py sdpa native_activations -- python train.py
+"""
+
+import sys
+from pathlib import Path
+
+from outpace.job.command import Command
+from outpace.journal.records import Options
+from outpace.report.progress import Display
+from outpace.stages.doctor import doctor
+from outpace.stages.init import job_for
+from outpace.stages.menu import Menu
+from outpace.stages.session import open_session
+
+SECONDS = 3600
+
+
+def main(session, first, second, command):
+    context = session.begin("benchmark", job_for(session, command), Options())
+    workload, _ = doctor(context)
+    menu = Menu.of(session.project, context.run)
+    if missing := {first, second} - {patch.name for patch in menu.patches}:
+        sys.exit(f"This job has no rewrite {', '.join(missing)}.")
+    for names in ([first], [second], [first, second]):
+        candidate = menu.variant({f"patch:{name}": True for name in names})
+        workload.verify_finalist(candidate, 0.0)
+        done = workload.confirm(candidate)
+        interval = "{estimate:.2f}x ({low:.2f} to {high:.2f})".format(**dict(done.speedup))
+        print(f"{' + '.join(names)}: {done.verdict.result}, {interval}")
+
+
+if __name__ == "__main__":
+    with (
+        Display(SECONDS).shown() as display,
+        open_session(Path.cwd().resolve(), display, SECONDS, "auto", lambda _: False) as opened,
+    ):
+        main(opened, sys.argv[1], sys.argv[2], Command.from_words(sys.argv[4:]))
