@@ -85,7 +85,7 @@ class Author:
         listed = "\n".join(f"{number}. {change}" for number, change in enumerate(changes, 1))
         try:
             prompt = prompts.render("priors", job=self.job, profile=self.profile, changes=listed)
-            text = self.model.ask(prompt, most_tokens=min(self.options.model.reply_tokens, 2000)).text
+            text = self.model.ask(prompt, most_tokens=2000).text
         except NoAnswer:
             return {}
         found = re.findall(r"^\W{0,4}(\d{1,3})\W{0,2}: *(\d{1,3}(?:\.\d+)?)x?\b", text, re.MULTILINE)

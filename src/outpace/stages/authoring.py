@@ -19,6 +19,8 @@ from outpace.stages import submission
 from outpace.stages.campaign import Campaign
 
 _REPAIRS = 2
+_RESERVES = 2
+"""A server on this machine may still be writing an abandoned answer, which slows the confirmation."""
 _PRIORS_SHARE, _LESSON_SECONDS = 0.1, 60.0
 
 
@@ -73,7 +75,7 @@ class Authoring:
 
     def _has_room(self) -> bool:
         campaign = self._campaign
-        self._model.deadline = self._context.deadline - campaign.reserve(campaign.leader())
+        self._model.deadline = self._context.deadline - _RESERVES * campaign.reserve(campaign.leader())
         in_time = time.monotonic() + 2 * campaign.diagnosis.trial_seconds < self._model.deadline
         return in_time and len(campaign.trials) < campaign.menu.options.trials
 

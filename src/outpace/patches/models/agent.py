@@ -50,7 +50,7 @@ class Agent:
                     words, cwd=folder, env=variables, stdin=given, stdout=output, stderr=errors, timeout=seconds
                 )
             except subprocess.TimeoutExpired:
-                raise Failure("passing", f"no answer came in {seconds:.0f} s") from None
+                raise Failure("slow", f"no answer came in {seconds:.0f} s") from None
             except OSError as error:
                 detail = f"`{words[0]}` cannot be started: {error.strerror}"
                 raise Failure("too_long" if error.errno == errno.E2BIG else "lasting", detail) from None

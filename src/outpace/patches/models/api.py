@@ -29,7 +29,7 @@ class Api:
         try:
             response = asyncio.run(asyncio.wait_for(self._request(prompt, most_tokens), seconds))
         except TimeoutError:
-            raise Failure("passing", f"no answer came in {seconds:.0f} s") from None
+            raise Failure("slow", f"no answer came in {seconds:.0f} s") from None
         except Exception as error:  # a server may send anything, and the SDKs raise whatever that causes
             raise _failure(error) from None
         dollars = None

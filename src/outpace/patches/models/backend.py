@@ -17,10 +17,13 @@ class Answer:
 
 
 class Failure(Exception):
-    """`passing` may go away by itself, `too_long` with a shorter prompt, and `lasting` only if the user acts."""
+    """`too_long` goes away with a shorter prompt, `lasting` only if the user acts, and the others maybe by waiting."""
 
     def __init__(
-        self, kind: Literal["passing", "unreachable", "too_long", "lasting"], detail: str, wait_seconds: float = 0.0
+        self,
+        kind: Literal["passing", "slow", "unreachable", "too_long", "lasting"],
+        detail: str,
+        wait_seconds: float = 0.0,
     ) -> None:
         super().__init__(detail)
         self.kind, self.wait_seconds = kind, wait_seconds

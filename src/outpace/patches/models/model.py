@@ -30,6 +30,7 @@ class Model:
     def __init__(self, options: ModelOptions, deadline: float = math.inf) -> None:
         self._options, self.deadline = options, deadline
         self._backend = _backend(options)
+        self._reply_tokens = options.reply_tokens
         self._usage = Usage()
         self._store: Callable[[Usage], None] = lambda usage: None
 
@@ -47,7 +48,7 @@ class Model:
         try:
             answer = self._attempt("Answer with the one word OK.", {}, 16, attempts=2)
         except Failure as failure:
-            if failure.kind != "passing":
+            if failure.kind not in ("passing", "slow"):
                 raise OutpaceError(
                     redact(f"The model {name} cannot be used: {str(failure).rstrip('.')}."), step
                 ) from None
@@ -68,7 +69,7 @@ class Model:
         if room < _SHORTEST_ANSWER_TOKENS:
             raise NoAnswer("its budget of tokens or money is spent")
         try:
-            return self._attempt(prompt, files or {}, min(room, most_tokens or options.reply_tokens), _ATTEMPTS)
+            return self._attempt(prompt, files or {}, min(room, most_tokens or room, self._reply_tokens), _ATTEMPTS)
         except Failure as failure:
             raise (TooLong if failure.kind == "too_long" else NoAnswer)(redact(str(failure))) from None
 
@@ -81,6 +82,8 @@ class Model:
             try:
                 return self._booked(prompt, self._backend.ask(prompt, files, most_tokens, seconds))
             except Failure as failure:
+                if failure.kind == "slow" and self._options.url:  # a small model may write until it is stopped
+                    most_tokens = self._reply_tokens = max(most_tokens // 4, min(most_tokens, _SHORTEST_ANSWER_TOKENS))
                 wait = max(failure.wait_seconds, _FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * random.uniform(0.7, 1))
                 hopeless = failure.kind in ("lasting", "too_long") or wait > _LONGEST_WAIT_SECONDS
                 hopeless |= attempt > 1 and time.monotonic() - started > _LONGEST_WAIT_SECONDS + seconds
