@@ -1,6 +1,7 @@
 """Finds where a job is not on the path that it asked for: compilation, kernels and number formats."""
 
 import re
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
@@ -21,7 +22,11 @@ _MOST_WARNINGS = 5
 
 def slow_path_warnings(output: str) -> list[str]:
     lines = (line.strip() for line in output.splitlines() if _WARNING.search(line) and _SLOW_PATH.search(line))
-    texts = (re.sub(r"^\S+\.py:\d+: ", "", line)[:240] for line in lines if not line.startswith("warnings.warn"))
+    texts = (
+        textwrap.shorten(re.sub(r"^\S+\.py:\d+: ", "", line), 240)
+        for line in lines
+        if not line.startswith("warnings.warn")
+    )
     return list(dict.fromkeys(texts))[:_MOST_WARNINGS]
 
 

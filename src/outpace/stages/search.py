@@ -6,6 +6,7 @@ from outpace.diagnose.diagnosis import Diagnosis
 from outpace.journal.records import Note, Outcome, Setup
 from outpace.patches.models.model import Model
 from outpace.search.findings import findings
+from outpace.search.strategy import Proposal, Search
 from outpace.stages.authoring import Authoring, keep_what_worked
 from outpace.stages.campaign import Campaign
 from outpace.stages.finals import Finals
@@ -47,6 +48,7 @@ def _try_candidates(campaign: Campaign, most_trials: int, spare_seconds: float =
         context.progress.expect(planned * campaign.diagnosis.trial_seconds + reserve + spare_seconds)
         if reason := _cannot_pay(campaign):
             return reason
+        proposal = _unless_too_dear(campaign, strategy, proposal, context.seconds_left - max(reserve, spare_seconds))
         deadline = context.deadline - max(reserve, campaign.reserve(proposal.point), spare_seconds)
         if strategy.seconds(proposal.point) > deadline - time.monotonic():
             deadline = context.deadline - max(reserve, spare_seconds)
@@ -58,6 +60,15 @@ def _try_candidates(campaign: Campaign, most_trials: int, spare_seconds: float =
         if trial.fate == "machine_fault":
             return f"The search stopped, since the machine kept failing: a run {trial.detail}."
     return None
+
+
+def _unless_too_dear(campaign: Campaign, strategy: Search, proposal: Proposal, seconds: float) -> Proposal:
+    """Compiling may take far longer than expected. So when time is short, a quick trial comes before each slow one."""
+    if not campaign.menu.starts_slowly(proposal.point) or strategy.seconds(proposal.point) < seconds / 4:
+        return proposal
+    if campaign.trials and not campaign.menu.starts_slowly(campaign.trials[-1].settings):
+        return proposal
+    return strategy.ask(2 * campaign.diagnosis.trial_seconds) or proposal
 
 
 def _cannot_pay(campaign: Campaign) -> str | None:
