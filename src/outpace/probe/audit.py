@@ -181,7 +181,7 @@ class Auditor:
         with self._watch.during("optimizer"):
             norm = original(parameters, *args, **kw)
         limit = args[0] if args else kw.get("max_norm", kw.get("clip_value", 0))
-        seen = None if norm is None else float(device.local(norm))
+        seen = None if norm is None else float(device.whole(norm))
         self._update["clips"].append({"kind": name, "limit": float(limit), "norm": seen})
         return norm
 
@@ -197,9 +197,9 @@ class Auditor:
             for name, parameter in self._trainable(optimizer):
                 if name not in self._weighed:
                     self._weighed.add(name)
-                    self._update["initial"][name] = channel.pack(sketch.fingerprint(parameter))
+                    self._update["initial"][name] = channel.pack(sketch.fingerprint(device.whole(parameter)))
                 if parameter.grad is not None and _is_fingerprinted(self._number):
-                    values = sketch.fingerprint(parameter.grad)
+                    values = sketch.fingerprint(device.whole(parameter.grad))
                     self._update["gradients"][name] = channel.pack(value / divisor for value in values)
             self._update["steps"] += self._model.rules(optimizer)
         self._watch.switch("optimizer")
@@ -208,7 +208,7 @@ class Auditor:
         self._watch.switch("between")
         with self._unobserved():
             for name, parameter in self._trainable(optimizer) if _is_fingerprinted(self._number) else ():
-                self._update["weights"][name] = channel.pack(sketch.fingerprint(parameter))
+                self._update["weights"][name] = channel.pack(sketch.fingerprint(device.whole(parameter)))
 
     def skip_step(self) -> None:
         self._watch.switch("between")

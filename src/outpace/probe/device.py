@@ -61,6 +61,11 @@ def local(tensor: Any) -> Any:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+def whole(tensor: Any) -> Any:
+    """The logical tensor, however it is sharded. Every rank of its mesh must ask, in the same order."""
+    return local(tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor)
+
+
 def describe(device: Any) -> dict[str, Any]:
     name = getattr(_module(device), "get_device_name", None)
     properties = getattr(_module(device), "get_device_properties", None)

@@ -56,7 +56,8 @@ class Model:
             name: {"shape": list(p.shape), "dtype": dtype_name(p.dtype), "trainable": p.requires_grad}
             for name, p in self._parameters.items()
         }
-        return {"parameters": parameters, "dropout": self._dropout}
+        sharded = any(hasattr(p, "full_tensor") for p in self._parameters.values())
+        return {"parameters": parameters, "dropout": self._dropout, "sharded": sharded}
 
     def other_state(self) -> Iterator[tuple[str, Any]]:
         """What training changes without an optimizer: running statistics, and an averaged copy of the model."""
@@ -69,7 +70,8 @@ class Model:
         shapes = [parameter.shape for parameter in self._parameters.values()]
         others = ([p for p in root.parameters() if id(p) not in self.names] for root in _root_modules())
         copies = [found for found in others if [p.shape for p in found] == shapes and not found[0].is_meta]
-        if len(copies) == 1:
+        # Gathering a sharded copy could hang, since this is also asked when the job ends.
+        if len(copies) == 1 and not any(hasattr(tensor, "full_tensor") for tensor in copies[0]):
             yield from ((f"the copy of {name}", tensor) for name, tensor in zip(self._parameters, copies[0]))
 
     def rules(self, optimizer: Any) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """What the harness collects from a training job. The journal stores these, so fields are only ever added."""
 
 import base64
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -116,6 +117,8 @@ class Rank(Record):
     """How many batches the loader's workers may get ahead."""
     state: dict[str, Packed] = {}
     """Running statistics and averaged weights, at the end."""
+    sharded: bool = False
+    """It holds only a part of some parameter."""
     epilogue: Batch | None = None
     """What followed the last update, for a job that was watched to its end."""
 
@@ -148,11 +151,22 @@ class Audit(Record):
     def length(self) -> int:
         return min((len(rank.updates) for rank in self.ranks), default=0)
 
+    @cached_property
+    def _data_ranks(self) -> list[int]:
+        """Under tensor parallelism several ranks work on the same samples, which count once."""
+        first: dict[str, int] = {}
+        for number, rank in enumerate(self.ranks):
+            samples = (
+                repr([(u.batch.inputs, u.batch.values) for u in rank.updates[:2]]) if rank.sharded else str(number)
+            )
+            first.setdefault(samples, number)
+        return list(first.values())
+
     def batches(self, index: int) -> list[Batch]:
-        return [rank.updates[index].batch for rank in self.ranks]
+        return [self.ranks[number].updates[index].batch for number in self._data_ranks]
 
     def all_batches(self) -> list[Batch]:
-        batches = [batch for index in range(self.length) for batch in self.batches(index)]
+        batches = [rank.updates[index].batch for index in range(self.length) for rank in self.ranks]
         return batches + [rank.epilogue for rank in self.ranks if rank.epilogue]
 
     def losses(self) -> Array:
