@@ -16,6 +16,7 @@ from outpace.cli import (
     experience,
     init,
     mcp,
+    mechanisms,
     optimize,
     patterns,
     profile,
@@ -35,7 +36,15 @@ for command in (optimize.optimize, init.init, doctor.doctor):
 _with_a_job("search", help="Try the settings and rewrites of outpace.yaml's job, and confirm the best.")(
     optimize.optimize
 )
-for other in (report.report, apply.apply, compare.compare, profile.profile, mcp.mcp, status.status):
+for other in (
+    report.report,
+    apply.apply,
+    compare.compare,
+    profile.profile,
+    mechanisms.mechanisms,
+    mcp.mcp,
+    status.status,
+):
     _with_a_job()(other)
 for plain in (submit.submit, triage.triage, replay.replay):
     app.command()(plain)

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from importlib import resources
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, Field
 from ruamel.yaml import YAML
@@ -14,6 +14,10 @@ from ruamel.yaml import YAML
 from outpace.redaction import is_secret_name, redact
 from outpace.search.space import Dimension, Value
 
+Area = Literal["memory", "parallelism", "communication", "precision", "kernels", "host"]
+Stack = Literal[
+    "transformers", "trl", "accelerate", "deepspeed", "lightning", "llamafactory", "axolotl", "torchtitan", "megatron"
+]
 Devices = Literal["cpu", "accelerator"]
 _NOT_TRAINING = re.compile(r"(^|[-._])(eval|val|valid|test)[-._]", re.I)
 _NEGATION = "((no|disable)_)?"
@@ -31,11 +35,15 @@ class Offer(BaseModel, extra="forbid"):
 
 
 class Mechanism(BaseModel, extra="forbid"):
-    area: Literal["parallelism", "communication", "memory", "precision", "kernels", "host"]
+    area: Area
+    """The name of its file."""
     summary: str
     kind: Literal["switch", "count"] = "switch"
     names: str
-    """Matches a whole option name, in lower case with underscores. `no_x` and `disable_x` negate a switch."""
+    """Matches a whole option name, in lower case with underscores. `no_x` and `disable_x` negate a switch.
+    Without it, the mechanism's own name and the spellings that say enough by themselves match."""
+    spellings: dict[Stack, str] = {}
+    """The option that controls it in each stack. Its unit and values are that stack's."""
     amounts: dict[str, float] = {}
     """How much of a switch each word stands for: 0 is off and 1 is on."""
     time: float = 1.0
@@ -50,12 +58,14 @@ class Mechanism(BaseModel, extra="forbid"):
     offers: list[Offer] = []
     variable: dict[str, str] = {}
     """An environment variable that turns it on in any job."""
-    level: Literal["rounding", "precision"] = "rounding"
+    level: Literal["rounding", "precision", "quality"] = "rounding"
     slow_start: bool = False
     devices: Devices | None = None
     ranks: int = 1
     """The fewest that it needs."""
     libc: str | None = None
+    needs: str = ""
+    """A requirement in words, which Outpace does not check."""
 
     @property
     def switch_names(self) -> str:
@@ -68,8 +78,17 @@ class Mechanism(BaseModel, extra="forbid"):
 
 @functools.cache
 def mechanisms() -> dict[str, Mechanism]:
-    text = resources.files("outpace.experience").joinpath("mechanisms.yaml").read_text(encoding="utf-8")
-    return {name: Mechanism.model_validate(entry) for name, entry in YAML(typ="safe", pure=True).load(text).items()}
+    found = {}
+    for area in get_args(Area):
+        text = resources.files("outpace.experience").joinpath(f"mechanisms/{area}.yaml").read_text(encoding="utf-8")
+        for name, entry in YAML(typ="safe", pure=True).load(text).items():
+            found[name] = Mechanism.model_validate({"area": area, "names": _usual_names(name, entry), **entry})
+    return found
+
+
+def _usual_names(name: str, entry: dict[str, Any]) -> str:
+    spelt = [re.sub("^(no|disable)_", "", plain_name(spelling)) for spelling in entry.get("spellings", {}).values()]
+    return "|".join([name, *(re.escape(word) for word in spelt if "_" in word and "_no_" not in word)])
 
 
 def plain_name(spelling: str) -> str:

@@ -27,11 +27,16 @@ def _locked_names() -> dict[str, str]:
     return dict(YAML(typ="safe", pure=True).load(text))
 
 
-def discover(facts: Facts) -> Job:
+def options_of(facts: Facts) -> dict[str, Option]:
     options: dict[str, Option] = {}
     for stack in STACKS:
         for option in stack(facts):
             options.setdefault(option.name, option)
+    return options
+
+
+def discover(facts: Facts) -> Job:
+    options = options_of(facts)
     found = [option for option in options.values() if option.passed]
     seen = facts.description
     settings = dict([*_batching(found, seen), *_switches(found, seen), *_choices(found, seen)])
@@ -50,10 +55,14 @@ def _matching(options: list[Option], names: str) -> list[Option]:
     return [option for option in options if re.fullmatch(names, option.name)]
 
 
-def _applies(mechanism: Mechanism, seen: Description, devices: Devices | None = None) -> bool:
+def unmet(mechanism: Mechanism, seen: Description, devices: Devices | None = None) -> str | None:
+    """What it needs and the job lacks."""
     kind = None if seen.device is None else "cpu" if seen.device == "cpu" else "accelerator"
-    libc = mechanism.libc in (None, platform.libc_ver()[0])
-    return (devices or mechanism.devices or kind) == kind and seen.ranks >= mechanism.ranks and libc
+    if (wanted := devices or mechanism.devices or kind) != kind:
+        return "a job on the CPU" if wanted == "cpu" else "an accelerator"
+    if seen.ranks < mechanism.ranks:
+        return f"{mechanism.ranks} ranks or more"
+    return None if mechanism.libc in (None, platform.libc_ver()[0]) else mechanism.libc
 
 
 def _setting(option: Option, values: list[Value], mechanism: Mechanism | None = None, **more: Any) -> _Named:
@@ -91,7 +100,7 @@ def _batching(options: list[Option], seen: Description) -> _Found:
 
 def _switches(options: list[Option], seen: Description) -> _Found:
     for mechanism in mechanisms().values():
-        if mechanism.wanted is not None and _applies(mechanism, seen):
+        if mechanism.wanted is not None and not unmet(mechanism, seen):
             for option in _matching(options, mechanism.switch_names):
                 value = _spelled_like(option.value, mechanism.wanted != is_negated(option.name))
                 if value is not None and value != option.value:
@@ -111,7 +120,7 @@ def _choices(options: list[Option], seen: Description) -> _Found:
         for offer in mechanism.offers:
             for option in _matching(options, offer.names or mechanism.names):
                 values = [value for value in offer.values if not option.choices or value in option.choices]
-                if _applies(mechanism, seen, offer.devices) and option.value in offer.replaces and values:
+                if not unmet(mechanism, seen, offer.devices) and option.value in offer.replaces and values:
                     yield _setting(option, values, mechanism)
 
 
@@ -124,7 +133,7 @@ def _environment(facts: Facts) -> _Found:
 
     for name, mechanism in mechanisms().items():
         for variable, value in mechanism.variable.items():
-            if _applies(mechanism, seen) and unset(variable):
+            if not unmet(mechanism, seen) and unset(variable):
                 yield name, Setting(env=variable, values=[value])
     if seen.device == "cpu" and unset("OMP_NUM_THREADS"):
         share = max(1, seen.cores // seen.ranks)

@@ -123,7 +123,7 @@ class Job(_Strict):
             if setting.spelling in locks or (setting.file and self.locked.holds(setting.file)):
                 raise ValueError(f"the setting {name} changes something that is listed under `locked`")
             if setting.mechanism and setting.mechanism not in mechanisms():
-                raise ValueError(f"the mechanism of {name} must be one of {', '.join(mechanisms())}")
+                raise ValueError(f"the mechanism of {name} must be one that `outpace mechanisms` lists")
             for needed, value in setting.when.items():
                 other = self.settings.get(needed)
                 if other is None or needed == name or value not in (other.current, *other.values):

@@ -60,7 +60,7 @@ def job_for(session: Session, command: Command | None) -> Job:
     return job
 
 
-def _ask_the_job(session: Session, command: Command, written: Job) -> Job:
+def facts_of(session: Session, command: Command, written: Job) -> Facts:
     session.protect_outputs([command], written.outputs)
     session.progress.doing("running the job to its first update")
     limits = Limits(parse_seconds(written.timeout), session.deadline)
@@ -68,6 +68,10 @@ def _ask_the_job(session: Session, command: Command, written: Job) -> Job:
     entry = PurePath(description.arguments[0]).name if description.arguments else None
     facts = Facts(Layout.of(session.project, command, entry), description)
     outputs.refuse_remote(facts)
-    job = discovery.discover(facts)
+    return facts
+
+
+def _ask_the_job(session: Session, command: Command, written: Job) -> Job:
+    job = discovery.discover(facts_of(session, command, written))
     session.progress.done(f"found {count(len(job.settings), 'setting')}: {', '.join(job.settings) or 'none'}")
     return job
