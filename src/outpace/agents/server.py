@@ -13,9 +13,11 @@ from outpace.patches import patterns
 
 Answer = dict[str, Any]
 _FIRST_WAIT_SECONDS = 2.0
+_ROWS = 6
 _BULKY = {
     "doctor": ("machine", "peak_flops", "peak_source", "interleaved", "pair_seconds", "phase_shares"),
-    "search": ("measurement", "machine", "findings", "sources", "profile", "restrictions", "files"),
+    "search": ("measurement", "machine", "findings", "sources", "profile", "restrictions", "files", "patches", "notes"),
+    "submit": ("patch",),
 }
 
 
@@ -121,6 +123,8 @@ def _brief(answer: Answer) -> Answer:
     answer = {key: value for key, value in answer.items() if key not in _BULKY.get(answer["task"], ())}
     if "checks" in answer:
         answer["checks"] = {check["name"]: check["status"] for check in answer["checks"]}
+    for holder in filter(None, (answer, answer.get("profile"))):
+        holder |= {table: holder[table][:_ROWS] for table in ("operators", "modules", "lines") if table in holder}
     if "trials" in answer:
         kept = ("number", "settings", "status", "speedup", "detail")
         answer["trials"] = [{key: trial[key] for key in kept} for trial in answer["trials"]]

@@ -30,12 +30,13 @@ def profile(
         found = stage.profile(
             session, Command.from_words(words) if words else None, other, draft, module, trust_patches
         )
+    timed = list(zip(["before", "after"] if draft or other else ["as it is"], found.microbenchmarks, strict=False))
     if as_json:
         common.print_json(
             **(found.profile.as_json() if found.profile else {}),
             trace=found.trace and str(found.trace),
             agrees=found.agrees,
-            microbenchmarks=[measured.model_dump() for measured in found.microbenchmarks],
+            microbenchmarks=[{"side": side, **measured.model_dump()} for side, measured in timed],
         )
         return
     out = terminal.console()
@@ -45,7 +46,6 @@ def profile(
             out.print("No module departs in the first update. Only `compare` or `submit` gives a verdict.")
         terminal.print_tables(out, profile_text.tables(found.profile, 8))
     if found.microbenchmarks:
-        sides = ["before", "after"] if len(found.microbenchmarks) > 1 else [module or ""]
-        terminal.print_rows(out, zip(sides, map(profile_text.microbenchmark_row, found.microbenchmarks), strict=True))
+        terminal.print_rows(out, [(side, profile_text.microbenchmark_row(measured)) for side, measured in timed])
     if found.trace:
         out.print(f"\nTrace, for Perfetto: {found.trace}")

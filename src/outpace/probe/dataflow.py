@@ -25,6 +25,8 @@ from .nesting import Nesting
 _WAITING_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal"}
 _WAITING_METHODS = {"tolist", "cpu", "numpy"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "mkldnn_rnn_layer", "_cudnn_rnn"}
+_BLANKS = {"zeros", "ones", "full"}
+"""Mostly made to be written into, so a second one is no repeat."""
 _UNDEFINED = ("empty", "new_empty", "lift_fresh")
 
 
@@ -110,7 +112,7 @@ class Dataflow(TorchDispatchMode):  # type: ignore[misc]
         line = self._lines[stack[0]]
         line["seconds"] += seconds
         line["largest_bytes"] = max([line["largest_bytes"], *(t.numel() * t.element_size() for t in outputs)])
-        if times > 1:
+        if times > 1 and name.replace("new_", "").replace("_like", "") not in _BLANKS:
             line["repeated_seconds"] += seconds
             line["times"] = max(line["times"], times)
             line["callers"] = sorted({*line["callers"], *stack[1:2]})[:4]

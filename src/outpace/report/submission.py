@@ -17,6 +17,7 @@ def summary(offer: Offer | None, trial: Trial | None, best: Trial | None) -> dic
         verdict = f"The same result, at about {trial.speedup:.2f}x the baseline's speed with {trial.label}: {standing}."
     else:
         verdict = f"{trial.status.capitalize()}: {detail.rstrip('.')}."
+    shown = {"number", "settings", "status", "peak_bytes", *["speedup"] * (result == "same")}  # a wrong result has none
     return {
         "result": result,
         "verdict": verdict,
@@ -25,7 +26,6 @@ def summary(offer: Offer | None, trial: Trial | None, best: Trial | None) -> dic
         if result == "same"
         else "Correct it and submit again.",
         "patch": offer and offer.as_json(),
-        "trial": trial
-        and trial.model_dump(mode="json", include={"number", "settings", "status", "speedup", "peak_bytes"}),
+        "trial": trial and trial.model_dump(mode="json", include=shown),
         "best": best and best.model_dump(mode="json", include={"number", "settings", "speedup"}),
     }

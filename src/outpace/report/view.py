@@ -214,6 +214,7 @@ class View:
         return {
             "format": 1,
             **self.outcome.model_dump(mode="json"),
+            "summary": [self.headline, *self.why],
             "report": str(self.path),
             "baseline_command": self.setup.job.command,
             "isolation": self.setup.isolation,

@@ -52,7 +52,7 @@ def seal_again(campaign: Campaign) -> None:
 def admit(campaign: Campaign, draft: Draft, author: Literal["model", "agent"], bases: list[list[Patch]]) -> Offer:
     """Stored at once, as untried or refused. It may have been written on top of any of the `bases`."""
     title = " ".join(draft.title.split())[:80] or "A patch without a title"
-    stem = re.sub(r"[^a-z0-9]+", "_", draft.title.lower()).strip("_")[:24].strip("_") or author
+    stem = "_".join(re.findall(r"[a-z0-9]{1,16}", draft.title.lower())[:4]) or author
     known, number = campaign.offers, 1
     while (name := f"{stem}_{number}" if number > 1 else stem) in [offer.patch.name for offer in known]:
         number += 1

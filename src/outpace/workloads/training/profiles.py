@@ -21,7 +21,7 @@ from outpace.run.spy import Spy
 from outpace.run.workspace import Workspace
 from outpace.verify.evidence import Audit
 
-_SAMPLED_SECONDS = 1.5
+_SAMPLED_SECONDS, _TIMED_SECONDS, _MOST_TIMED = 1.5, 0.2, 5
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class Profiles:
 
     def record(self, variant: Variant, audit: Audit, warmup: int, trace: Path | None) -> Recording:
         assert audit.machine is not None
-        warmup, sampled, followed = _looks(audit, warmup)
+        warmup, sampled, timed, followed = _looks(audit, warmup)
         with Launch(self.workspace, variant, Mode(profile=True), self.limits) as launch:
             launch.advance(1)
             early_output = launch.output()
             launch.advance(warmup)
             update_seconds, stacks, spied = self._sample(launch, sampled)
             written = launch.temporary_folder / "outpace-trace.json"
-            operators = _watch(launch, "operators", trace=trace and str(written))["operators"]
+            operators = _watch(launch, "operators", timed, trace=trace and str(written))["operators"]
             sites = Sites.model_validate(launch.ask("sites")[0])
             output = f"{early_output}\n{launch.output()}"
             # Last, since a compiled model may stay uncompiled after it.
@@ -53,7 +53,7 @@ class Profiles:
             phase_shares=phase_shares(audit, warmup),
             stacks=stacks,
             spied=spied,
-            operators=operators,
+            operators=[{**row, "seconds": row["seconds"] / timed, "calls": row["calls"] // timed} for row in operators],
             dataflow=_in_every_update(flows),
             sites=sites,
             warnings=paths.slow_path_warnings(redact(output)),
@@ -97,17 +97,19 @@ class Profiles:
         return Microbenchmark(module=module, **answer)
 
 
-def _looks(audit: Audit, warmup: int) -> tuple[int, int, int]:
-    """Updates to warm up, to sample and to follow. They fit into those that the job is known to have."""
+def _looks(audit: Audit, warmup: int) -> tuple[int, int, int, int]:
+    """Updates to warm up, to sample, to time by operator and to follow, within those that the job is known to have."""
     seconds = min(sum(update.phases.values()) for update in audit.ranks[0].updates)
     followed = 2 if audit.length > 6 else 1
     warmup = max(2, min(warmup, audit.length - followed - 2))
-    return warmup, max(1, min(round(_SAMPLED_SECONDS / seconds), audit.length - warmup - followed - 1)), followed
+    left = audit.length - warmup - followed
+    timed = max(1, min(round(_TIMED_SECONDS / seconds), _MOST_TIMED, left // 3))
+    return warmup, max(1, min(round(_SAMPLED_SECONDS / seconds), left - timed)), timed, followed
 
 
-def _watch(launch: Launch, instrument: str, **fields: object) -> Event:
+def _watch(launch: Launch, instrument: str, updates: int = 1, **fields: object) -> Event:
     launch.ask(instrument, **fields)
-    launch.advance(launch.update + 1)
+    launch.advance(launch.update + updates)
     return launch.ask("report")[0]
 
 

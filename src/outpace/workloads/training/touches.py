@@ -9,6 +9,8 @@ from outpace.job.layout import Layout
 from outpace.job.variant import Variant, content_of
 
 EVALUATION = re.compile(r"(?<![a-z])(eval(uat(e|ion|or))?|valid(ate|ation)|val)(?![a-z])", re.IGNORECASE)
+OUTSIDE_TRAINING = re.compile(r"not [\w.]*\.training|is_grad_enabled|inference_mode")
+"""In a model's patch, a branch that no audited update takes."""
 # Not `checkpoint` alone, which mostly means recomputation.
 CHECKPOINTS = re.compile(
     r"(?<![a-z])(sav(e|ing)(?!_for_backward)|resum(e|ing)|state_dict|torch\.load)(?![a-z])"

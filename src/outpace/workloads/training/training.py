@@ -198,7 +198,9 @@ class Training:
             baseline_files=sorted(self._baseline.files),
             candidate_files=sorted(candidate.files),
             changed_locked_files=[name for name in changed if self._job.locked.holds(name)],
-            touches_evaluation=bool(touches.EVALUATION.search(text)),
+            touches_evaluation=bool(
+                touches.EVALUATION.search(text) or (candidate.sealed and touches.OUTSIDE_TRAINING.search(text))
+            ),
             touches_checkpoints=bool(touches.CHECKPOINTS.search(text)),
             has_tests=bool(self._job.tests),
         )
