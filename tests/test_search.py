@@ -15,7 +15,6 @@ from outpace.search.gaussian import Posterior, Readings
 from outpace.search.results import Result
 from outpace.search.space import Dimension, Space
 from outpace.search.strategy import WORTH_A_TRIAL, Search
-from outpace.stages.knowledge import dimensions
 
 GIB = 2**30
 PROFILE = Profile(device="A100", capacity_bytes=12 * GIB, peak_bytes=10 * GIB)

@@ -15,6 +15,7 @@ from outpace.job import outputs
 from outpace.job.facts import Description, Facts, Option
 from outpace.job.spec import Job, Locked, Setting, Value
 from outpace.job.stacks import STACKS
+from outpace.job.variant import content_of
 
 _Named = tuple[str, Setting]
 _Found = Iterator[_Named]
@@ -44,11 +45,15 @@ def discover(facts: Facts) -> Job:
     return Job(
         command=facts.layout.command.text(),
         settings=settings | dict(_environment(facts)),
-        editable=sources[:_MOST_EDITABLE],
+        editable=sorted(sorted(sources, key=lambda name: -_torch_words(facts, name))[:_MOST_EDITABLE]),
         locked=_locked(found, facts),
         outputs=outputs.outside_folders(facts),
         resume="--init_from=resume" if options.get("init_from", Option("", None, {})).value == "scratch" else "",
     )
+
+
+def _torch_words(facts: Facts, name: str) -> int:
+    return len(re.findall(rb"\b(?:torch|nn|F)\.", content_of(facts.layout.project / name) or b""))
 
 
 def _matching(options: list[Option], names: str) -> list[Option]:

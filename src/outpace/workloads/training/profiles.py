@@ -10,7 +10,7 @@ from outpace.diagnose import paths
 from outpace.diagnose.departure import Mark
 from outpace.diagnose.diagnosis import phase_shares
 from outpace.diagnose.profile import Microbenchmark, Scene
-from outpace.diagnose.recording import Dataflow, Recording, Sites, Stacks, split
+from outpace.diagnose.recording import Dataflow, Operator, Recording, Sites, Stacks, split
 from outpace.errors import OutpaceError
 from outpace.job.variant import Variant
 from outpace.redaction import redact
@@ -53,7 +53,10 @@ class Profiles:
             phase_shares=phase_shares(audit, warmup),
             stacks=stacks,
             spied=spied,
-            operators=[{**row, "seconds": row["seconds"] / timed, "calls": row["calls"] // timed} for row in operators],
+            operators=[
+                Operator(**row | {"seconds": row["seconds"] / timed, "calls": row["calls"] // timed})
+                for row in operators
+            ],
             dataflow=_in_every_update(flows),
             sites=sites,
             warnings=paths.slow_path_warnings(redact(output)),
