@@ -15,6 +15,7 @@ from outpace.search.gaussian import Posterior, Readings
 from outpace.search.results import Result
 from outpace.search.space import Dimension, Space
 from outpace.search.strategy import WORTH_A_TRIAL, Search
+from outpace.stages.menu import Menu
 
 GIB = 2**30
 PROFILE = Profile(device="A100", capacity_bytes=12 * GIB, peak_bytes=10 * GIB)
@@ -115,7 +116,7 @@ def test_a_trial_that_would_not_fit_the_time_is_not_asked_for():
 def test_a_space_too_large_to_list_is_searched_within_its_conditions():
     settings = {f"s{i}": {"env": f"S{i}", "current": 0, "values": [1, 2]} for i in range(30)}
     settings["s1"]["when"] = {"s0": 2}
-    space = Space(dimensions(Job.model_validate({"settings": settings}), Options()))
+    space = Space(Menu(None, Job.model_validate({"settings": settings}), Options(), []).dimensions)
     job = additive(s3=1.4, s7=0.6, s9=1.3)
     searches = [run(Problem(space), job, 30, seed) for seed in range(5)]
     tried = [point for _, points in searches for point in points]
