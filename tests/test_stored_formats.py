@@ -39,3 +39,18 @@ def test_a_bank_and_an_export_of_format_1_open_whole(project):
     project.outpace("experience", "forget", "--all")
     project.outpace("experience", "import", SAMPLES / "experience-1.json")
     assert exported() == stored
+
+
+def test_a_journal_of_format_1_with_patches_opens_whole(project):
+    project.write(".outpace/journal.sqlite", (SAMPLES / "journal-1-patches.sqlite").read_bytes())
+    report = project.outpace("report", "--json").json
+    assert [(change["name"], change["author"]) for change in report["changes"]] == [("wait_less", "agent")]
+    assert (report["patches"][-1]["files"], report["restrictions"]["topics"]) == (["tiny.py"], ["compilation"])
+    assert report["profile"]["findings"][0]["kind"] == "host_work"
+    assert project.outpace("report", "--recheck", "--json").json["holds"]
+
+
+def test_a_pattern_of_format_1_opens(project):
+    project.write("../home/patterns/wait-less.yaml", (SAMPLES / "pattern-1.yaml").read_bytes())
+    found = project.outpace("patterns", "list", "--json").json
+    assert (found["patterns"][-1]["how"], found["problems"]) == ("Waiting takes time.", [])

@@ -52,7 +52,7 @@ def known() -> tuple[list[Pattern], list[str]]:
                 found.append(Pattern.model_validate(YAML(typ="safe", pure=True).load(file.read(_MOST_BYTES))))
         except ValidationError as error:
             first = error.errors()[0]
-            newer = first["loc"] == ("format",)
+            newer = first["loc"] == ("format",) and type(first["input"]) is int
             problems.append(f"{path}: {'its format needs a newer Outpace' if newer else first['msg']} {first['loc']}")
         except (OSError, YAMLError, RecursionError, ValueError) as error:
             problems.append(f"{path}: {' '.join(str(error).split())[:200]}")

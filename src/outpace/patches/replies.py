@@ -56,7 +56,7 @@ def restored(original: str, edited: str) -> str:
 def field(reply: str, name: str) -> str:
     """The text after the last `NAME:` that starts a line, or on the line below. A model's thinking does not count."""
     answer = reply[:MOST_CHARACTERS].rpartition("</think>")[2].encode(errors="replace").decode()
-    pattern = rf"^[#*\-\d.) \"]*{name}[*\"]*:\**[ \t]*(?:\r?\n(?![A-Z]+:))?(.*)$"
+    pattern = rf"^[#*\-\d.) \"]*{name}[*\"]*:\**[ \t]*(?:\r?\n(?![A-Z]+:))?([^\r\n]*)"
     found = re.findall(pattern, answer, re.MULTILINE | re.IGNORECASE)
     return redact(found[-1]).strip("*`\"', ")[:400] if found else ""
 
@@ -106,7 +106,7 @@ def _hunks(reply: str) -> Iterator[_Replacement]:
             end = index + 1
             while end < len(lines) and lines[end][:1] in " +-\\" and not _starts_a_file(lines, end):
                 end += 1
-            body = "\n".join(lines[index + 1 : end]).rstrip("\n").split("\n")
+            body = "\n".join(lines[index + 1 : end]).rstrip().split("\n")
             before, after = ([text[1:] for text in body if text[:1] in " " + sign] for sign in "-+")
             yield _Replacement(name, list(map(redact, before)), after, int(header[1]) + shift if header[1] else None)
             shift += len(after) - len(before)
