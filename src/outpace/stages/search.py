@@ -63,8 +63,9 @@ def _try_candidates(campaign: Campaign, most_trials: int, spare_seconds: float =
 
 
 def _unless_too_dear(campaign: Campaign, strategy: Search, proposal: Proposal, seconds: float) -> Proposal:
-    """Compiling may take far longer than expected. So when time is short, a quick trial comes before each slow one."""
-    if not campaign.menu.starts_slowly(proposal.point) or strategy.seconds(proposal.point) < seconds / 4:
+    """Compiling may take very long. So a quick trial comes first, and between slow ones when time is short."""
+    affordable = bool(campaign.trials) and strategy.seconds(proposal.point) < seconds / 4
+    if affordable or not campaign.menu.starts_slowly(proposal.point):
         return proposal
     if campaign.trials and not campaign.menu.starts_slowly(campaign.trials[-1].settings):
         return proposal
