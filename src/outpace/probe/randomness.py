@@ -24,7 +24,9 @@ def fix() -> None:
 
 
 def _draw(draw: Callable[..., Any], aside: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled() and str(kwargs.get("device", "cpu")) == "cpu":
+    # Inductor traces draws of its own to build its patterns, and cannot take a generator there.
+    traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+    if not (torch.is_grad_enabled() or traced) and str(kwargs.get("device", "cpu")) == "cpu":
         kwargs["generator"] = kwargs.get("generator") or aside
     return draw(*args, **kwargs)
 
