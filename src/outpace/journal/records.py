@@ -197,3 +197,8 @@ class Outcome(BaseModel):
     notes: list[str] = []
     complete: bool = True
     """False when the time ran out, so that `--resume` has more to do."""
+
+    @property
+    def choice(self) -> Choice:
+        """Its changes, as a trial's settings."""
+        return {change.key: change.after for change in self.changes if change.after is not None}

@@ -37,7 +37,8 @@ def dependence(source: Source) -> Iterator[str]:
         outer.test for call in training for outer in source.ancestors(call) if isinstance(outer, cst.If | cst.IfExp)
     }
     yield from {_compact(source, test) for test in guards if not _ends_an_update(source, test)}
-    counters = {scope: _counters(source, scope) for scope in (source.module, *source.all(cst.FunctionDef))}
+    named_so = _counters(source)
+    counters = {scope: named_so - _local_constants(scope) for scope in (source.module, *source.all(cst.FunctionDef))}
     for node in source.nodes:
         name = dotted(node)
         indexes = name and any(name == _index_of(loop) and loop in source.ancestors(node) for loop in loops)
@@ -51,15 +52,15 @@ def _training_calls(source: Source) -> list[cst.Call]:
     """Those of `step` and `backward`, and of this file's functions that lead to one."""
     names, calls = {"step", "backward"}, source.all(cst.Call)
     while True:
-        found = [call for call in calls if dotted(call.func).rpartition(".")[2] in names or _is_a_method(call, names)]
+        found = [call for call in calls if _last_name(call) in names]
         callers = {function.name.value for call in found if (function := source.around(call, cst.FunctionDef))}
         if callers <= names:
             return found
         names |= callers
 
 
-def _is_a_method(call: cst.Call, names: set[str]) -> bool:
-    return isinstance(call.func, cst.Attribute) and call.func.attr.value in names
+def _last_name(call: cst.Call) -> str:
+    return call.func.attr.value if isinstance(call.func, cst.Attribute) else dotted(call.func)
 
 
 def _length(source: Source, loop: _Loop) -> Iterator[str]:
@@ -79,7 +80,7 @@ def _index_of(loop: _Loop) -> str:
     return ""
 
 
-def _counters(source: Source, scope: cst.CSTNode) -> set[str]:
+def _counters(source: Source) -> set[str]:
     """Whatever goes up by one, and what is named like a counter and may change."""
     names = {dotted(node.target) for node in source.all(cst.AugAssign) if number(node.value) == 1}
     for node in source.all(cst.Assign):
@@ -89,7 +90,7 @@ def _counters(source: Source, scope: cst.CSTNode) -> set[str]:
     changing = {parameter.name.value for parameter in source.all(cst.Param)}
     changing |= {dotted(node.target) for node in source.all(cst.AugAssign)}
     changing |= {name.value for loop in source.all(cst.For) for name in within(loop.target, cst.Name)}
-    return (names | set(filter(_COUNTER.fullmatch, changing))) - _local_constants(scope) - {""}
+    return (names | set(filter(_COUNTER.fullmatch, changing))) - {""}
 
 
 def _local_constants(scope: cst.CSTNode) -> set[str]:

@@ -41,11 +41,11 @@ class Mode:
 
 
 def build_sandbox(workspace: Workspace, request: Request, variant: Variant) -> Sandbox:
-    variables = environment.inherited(variant.command.environment)
     request = replace(request, files=_keeping_the_probe(workspace.project, variant).files)
     if variant.sealed:
         request = replace(workspace.sealed(request), caches=[workspace.cache_of(variant.key)])
     else:
+        variables = environment.inherited(variant.command.environment)
         request = replace(request, caches=environment.caches(variables, [workspace.project, *workspace.protected]))
     return ISOLATIONS[workspace.isolation].prepare(request)
 

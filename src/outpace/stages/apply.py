@@ -42,8 +42,7 @@ def apply(project: Path, journal: Journal, branch: str | None) -> Applied:
     if earlier and earlier.run == run.id and not (branch or earlier.applied.branch):
         undo(project)  # then every file is in one known state, however far the last apply came
     require_unchanged(project, setup)
-    choice = {change.key: change.after for change in outcome.changes if change.after is not None}
-    files = {name: content or b"" for name, content in Menu.of(project, run).variant(choice).files.items()}
+    files = {name: content or b"" for name, content in Menu.of(project, run).variant(outcome.choice).files.items()}
     if {name: variant.sha256(content) for name, content in files.items()} != outcome.files:
         raise OutpaceError("The patch is no longer the one that was measured.", "Run `outpace optimize` again.")
     applied = Applied(command=outcome.command, files=sorted(files), branch=branch)

@@ -29,7 +29,7 @@ class Finals:
         earlier = self._context.run.get("outcome", Outcome)
         if not (earlier and earlier.speedup and _still_allowed(earlier, self._menu.options)):
             return outcome
-        settings = {change.key: change.after for change in earlier.changes}
+        settings = earlier.choice
         trials = [trial for trial in self._campaign.in_the_space() if trial.settings == settings]
         if not trials or trials[-1].fate != "ran" or settings in self._timed:
             return outcome

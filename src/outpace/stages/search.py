@@ -85,9 +85,8 @@ def _cannot_pay(campaign: Campaign) -> str | None:
 def _explain(campaign: Campaign, outcome: Outcome) -> None:
     if campaign.strategy is None:
         return
-    chosen = {change.key: change.after for change in outcome.changes if change.after is not None}
     outcome.findings = findings(
-        campaign.strategy.beliefs, {n: v for n, v in chosen.items() if campaign.menu.holds({n: v})}
+        campaign.strategy.beliefs, {n: v for n, v in outcome.choice.items() if campaign.menu.holds({n: v})}
     )
     for change in outcome.changes:
         if gain := next((effect for effect in outcome.findings.gains if effect.name == change.key), None):

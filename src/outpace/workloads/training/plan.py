@@ -4,7 +4,7 @@ import math
 
 from pydantic import BaseModel
 
-from outpace.verify.evidence import Audit
+from outpace.verify.evidence import Audit, Rank
 
 FEWEST_UPDATES = 5
 _WINDOW_SECONDS, _TURN_SECONDS, _AUDIT_SECONDS = 3.0, 0.1, 30.0
@@ -27,7 +27,7 @@ class Plan(BaseModel):
         rank = first.ranks[0]
         seconds = min(sum(update.phases.values()) for update in rank.updates[2:])
         # Loader workers fill their queue during a slow start. Until it drains, waiting for data costs nothing.
-        queued = math.ceil(rank.queued_batches / max(1, rank.updates[-1].batch.calls))
+        queued = _queued_updates(rank)
         warmup = 3 + 2 * queued if total is None else max(2, min(3 + 2 * queued, total * 2 // 5))
         wanted = min(round(_WINDOW_SECONDS / seconds), _LONGEST_WINDOW, round(_AUDIT_SECONDS / audited_seconds))
         window = max(wanted, _SHORTEST_WINDOW, 3 * queued) if total is None else total - warmup
@@ -38,7 +38,7 @@ class Plan(BaseModel):
 
     def for_queue(self, audit: Audit) -> "Plan":
         """As long, but with the warm-up that a candidate's deeper loader queue needs."""
-        queued = math.ceil(audit.ranks[0].queued_batches / max(1, audit.ranks[0].updates[-1].batch.calls))
+        queued = _queued_updates(audit.ranks[0])
         warmup = max(self.warmup, min(3 + 2 * queued, self.updates * 3 // 5)) if queued else self.warmup
         return self.model_copy(update={"warmup": warmup, "window": self.updates - warmup})
 
@@ -49,3 +49,7 @@ class Plan(BaseModel):
     def gates(self, screening: bool) -> list[int]:
         end = self.warmup + (min(self.window, max(4, self.window * 2 // 3)) if screening else self.window)
         return [*range(self.warmup + self.turn, end, self.turn), end]
+
+
+def _queued_updates(rank: Rank) -> int:
+    return math.ceil(rank.queued_batches / max(1, rank.updates[-1].batch.calls))
