@@ -11,6 +11,7 @@ from outpace.job.command import Command
 from outpace.job.variant import Variant
 from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
+from outpace.run.local import Here
 from outpace.run.spawn import Mode
 from outpace.run.workspace import open_workspace
 from outpace.workloads.training import audits
@@ -49,22 +50,22 @@ def plan(updates):
     return Plan(warmup=3, window=updates - 3, turn=1)
 
 
-def time_in_timed_runs(workspace):
-    with Launch(workspace, job(128, 10, 40), Mode(), LIMITS) as launch:
+def time_in_timed_runs(place):
+    with Launch(place, job(128, 10, 40), Mode(), LIMITS) as launch:
         launch.advance(1)
         try:
             launch.advance(41)
         except LaunchFailed as end:
             hooks, update = map(float, end.output.splitlines()[-1].split())
-    turns = Pairing(workspace, LIMITS, plan(30)).alone(job(128, 10)).turns
+    turns = Pairing(place, LIMITS, plan(30)).alone(job(128, 10)).turns
     gate = statistics.mean(turn.seconds - turn.inside_seconds for turn in turns)
     print(f"timed run: hooks {hooks * 1e3:.2f} ms and a gate {gate * 1e3:.2f} ms, in {update * 1e3:.0f} ms")
     print(f"  together {(hooks + gate) / update:.2%} of an update")
 
 
-def memory_in_audits(workspace, name, variant, updates):
-    timed = Pairing(workspace, LIMITS, plan(updates).model_copy(update={"turn": updates})).alone(variant)
-    audit = audits.audit(workspace, variant, LIMITS, Mode(audit=True), plan(updates), profile=False)
+def memory_in_audits(place, name, variant, updates):
+    timed = Pairing(place, LIMITS, plan(updates).model_copy(update={"turn": updates})).alone(variant)
+    audit = audits.audit(place, variant, LIMITS, Mode(audit=True), plan(updates), profile=False)
     evidence = len(audit.model_dump_json())
     print(
         f"audit of {name}, {updates} updates: peak {audit.peak_bytes / 2**20:.0f} MiB, "
@@ -86,9 +87,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, open_workspace(Path(folder).resolve()) as workspace:
         Path(folder, "job.py").write_text(JOB)
         workspace.choose_isolation("auto", lambda _: False)
-        time_in_timed_runs(workspace)
+        time_in_timed_runs(Here(workspace))
         if "--memory" in sys.argv:
             for updates in (11, 110):
-                memory_in_audits(workspace, "101M parameters", job(1024, 8), updates)
+                memory_in_audits(Here(workspace), "101M parameters", job(1024, 8), updates)
             for updates in (203, 2030):
-                memory_in_audits(workspace, "0.1M parameters", job(64, 2), updates)
+                memory_in_audits(Here(workspace), "0.1M parameters", job(64, 2), updates)

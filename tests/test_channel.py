@@ -17,9 +17,10 @@ def events_from(listener, token):
     return events[:-1]
 
 
-@pytest.mark.parametrize("host", [None, "127.0.0.1"])
-def test_only_a_sender_with_the_token_is_heard(tmp_path, host):
-    with contextlib.closing(Listener(tmp_path, host)) as listener:
+@pytest.mark.parametrize("folder", ["short", "long" * 30])
+def test_only_a_sender_with_the_token_is_heard(tmp_path, folder):
+    (tmp_path / folder).mkdir()
+    with contextlib.closing(Listener(tmp_path / folder)) as listener:
         assert events_from(listener, "a guess") == []
         (event,) = events_from(listener, listener.token)
         assert unpack(event["values"]).tolist() == [1.5, math.inf]

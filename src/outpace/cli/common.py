@@ -44,6 +44,10 @@ Resume = Annotated[bool, typer.Option("--resume", help="Go on with the latest ru
 RunLength = Annotated[
     int | None, typer.Option(min=1, help="The real run's updates, to stop a search that cannot pay for itself.")
 ]
+GpuHours = Annotated[float | None, typer.Option(min=0.001, metavar="HOURS", help="The most GPU-hours to spend.")]
+Parallel = Annotated[
+    int | None, typer.Option(min=1, help="The most trials side by side.  [default: 4 on free GPUs, 1 on Slurm]")
+]
 Isolation = Annotated[
     IsolationName,
     typer.Option(envvar="OUTPACE_ISOLATION", help="How trials are kept from your files. `copy` guarantees nothing."),
@@ -76,9 +80,11 @@ def given_options(
 
 
 @contextlib.contextmanager
-def session(time: str, isolation: IsolationName) -> Iterator["Session"]:
+def session(
+    time: str, isolation: IsolationName, gpu_hours: float | None = None, parallel: int | None = None
+) -> Iterator["Session"]:
     from outpace.report.progress import Display
-    from outpace.stages.session import open_session
+    from outpace.stages.session import Budget, open_session
 
     seconds = parsed("--time", units.parse_seconds, time)
     with Display(seconds).shown() as display:
@@ -90,7 +96,9 @@ def session(time: str, isolation: IsolationName) -> Iterator["Session"]:
                 print(f"{warning}\nRun anyway? [y/N] ", end="", file=sys.stderr, flush=True)
                 return sys.stdin.readline().strip().lower() in ("y", "yes")
 
-        with open_session(project(), display, seconds, isolation.value, consents) as opened:
+        with open_session(
+            project(), display, Budget(seconds, gpu_hours, parallel), isolation.value, consents
+        ) as opened:
             yield opened
 
 

@@ -20,6 +20,7 @@ def compare(
     waive: common.Waive = None,
     memory_cap: common.MemoryCap = None,
     time: common.Time = common.DEFAULT_TIME,
+    gpu_hours: common.GpuHours = None,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
 ) -> None:
@@ -35,7 +36,9 @@ def compare(
     else:
         raise OutpaceError("compare needs two commands, or a revision and one command.", _USAGE)
     options = Options(**common.given_options(allow, memory_cap, waive, steps=steps))
-    with common.session(time, isolation) as session:
+    with common.session(time, isolation, gpu_hours) as session:
         before = stage.at_revision(session, commands[0], baseline_rev)
         after = stage.at_revision(session, commands[1], candidate_rev)
-        raise typer.Exit(common.show_report(stage.compare(session, before, after, options, checks_only), as_json))
+        run = stage.compare(session, before, after, options, checks_only)
+        session.release()
+        raise typer.Exit(common.show_report(run, as_json))

@@ -9,6 +9,7 @@ def doctor(
     allow: common.Allow = None,
     waive: common.Waive = None,
     instruction: patching.Instruction = None,
+    gpu_hours: common.GpuHours = None,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
 ) -> None:
@@ -22,7 +23,7 @@ def doctor(
     from outpace.stages.menu import Menu
 
     options = Options(**common.given_options(allow, memory_cap, waive))
-    with common.session(time, isolation) as session:
+    with common.session(time, isolation, gpu_hours) as session:
         context = session.begin(
             "optimize", init.job_for(session, Command.from_words(words) if words else None), options
         )

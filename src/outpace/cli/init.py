@@ -22,7 +22,7 @@ def init(
     with common.session(time, isolation) as session:
         job, problem = stage.init(session, command, force)
     if problem:
-        warning = "The file lists only what the command and its config files show."
+        warning = "The file lists only what could be learnt without training."
         print(f"{problem.cause}\n{warning} {problem.next_step}", file=sys.stderr)
     if as_json:
         path = str(common.project() / yaml_file.NAME)

@@ -23,7 +23,7 @@ def mechanisms(
             {
                 "name": name,
                 **entry.model_dump(include={"area", "summary", "kind", "level", "spellings"}),
-                "requirements": entry.model_dump(include={"devices", "ranks", "libc", "needs"}),
+                "requirements": entry.model_dump(include={"devices", "ranks", "libc", "package", "needs"}),
                 "prior": {
                     **entry.model_dump(include={"time", "time_on_cpu", "phase", "memory"}),
                     "source": "model-written estimate",

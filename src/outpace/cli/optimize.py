@@ -10,6 +10,8 @@ def optimize(
     words: common.Words = None,
     trials: common.Trials = None,
     time: common.Time = common.DEFAULT_TIME,
+    gpu_hours: common.GpuHours = None,
+    parallel: common.Parallel = None,
     memory_cap: common.MemoryCap = None,
     allow: common.Allow = None,
     waive: common.Waive = None,
@@ -40,9 +42,10 @@ def optimize(
         "patches": patches,
     }
     given |= patching.given_options(model, model_url, model_timeout, no_rewrites, trust_patches, **budgets)
-    with common.session(time, isolation) as session:
+    with common.session(time, isolation, gpu_hours, parallel) as session:
         if context.info_name == "search" and not resume and not words:
             run = stage.search_after_doctor(session, given, instruction)
         else:
             run = stage.optimize(session, Command.from_words(words) if words else None, given, resume, instruction)
+        session.release()
         raise typer.Exit(common.show_report(run, as_json))

@@ -64,6 +64,8 @@ class Mechanism(BaseModel, extra="forbid"):
     ranks: int = 1
     """The fewest that it needs."""
     libc: str | None = None
+    package: str | None = None
+    """A library that the job's Python must have."""
     needs: str = ""
     """A requirement in words, which Outpace does not check."""
 

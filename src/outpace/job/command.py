@@ -34,6 +34,8 @@ class Command(BaseModel, frozen=True):
 
     @classmethod
     def _from_split(cls, words: list[str]) -> "Command":
+        if words[:1] == ["sbatch"]:  # a script is edited as a word of its own
+            words = [part for word in words for part in (word.split("=", 1) if word[:7] == "--wrap=" else [word])]
         words = hide_in_environment(words)
         if words[:1] == ["env"] and len(words) > 1 and not words[1].startswith("-"):
             words = words[1:]

@@ -4,7 +4,7 @@ import functools
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib import resources
 from typing import Any
 
@@ -14,7 +14,7 @@ from outpace.experience.catalogue import Devices, Mechanism, is_negated, mechani
 from outpace.job import outputs
 from outpace.job.facts import Description, Facts, Option
 from outpace.job.spec import Job, Locked, Setting, Value
-from outpace.job.stacks import STACKS
+from outpace.job.stacks import STACKS, deepspeed
 from outpace.job.variant import content_of
 
 _Named = tuple[str, Setting]
@@ -39,17 +39,51 @@ def options_of(facts: Facts) -> dict[str, Option]:
 def discover(facts: Facts) -> Job:
     options = options_of(facts)
     found = [option for option in options.values() if option.passed]
-    seen = facts.description
-    settings = dict([*_batching(found, seen), *_switches(found, seen), *_choices(found, seen)])
+    seen = _assumed(facts, options)
+    plain, batching = [option for option in found if not option.mechanism], {}
+    if not any(option.mechanism == "micro_batch" for option in found):
+        batching = dict(_batching(plain, seen))
+    settings = dict([*batching.items(), *_repeated_for_deepspeed(batching, facts), *_switches(plain, seen)])
+    settings |= [*_choices(plain, seen), *(_setting(o, o.tries) for o in found if o.tries)]
     sources = sorted({*seen.sources, *facts.layout.files(facts.layout.words, (".py",))})
     return Job(
         command=facts.layout.command.text(),
-        settings=settings | dict(_environment(facts)),
+        settings=_with_conditions_met(settings, options) | dict(_environment(facts)),
         editable=sorted(sorted(sources, key=lambda name: -_torch_words(facts, name))[:_MOST_EDITABLE]),
         locked=_locked(found, facts),
         outputs=outputs.outside_folders(facts),
         resume="--init_from=resume" if options.get("init_from", Option("", None, {})).value == "scratch" else "",
     )
+
+
+def _assumed(facts: Facts, options: dict[str, Option]) -> Description:
+    """A job that could not train here, in a stack that runs only on several GPUs, will get those."""
+    needs_gpus = facts.description.device is None and any(o.mechanism == "micro_batch" for o in options.values())
+    assumed = {"device": "cuda", "ranks": max(2, facts.description.ranks)}
+    return facts.description.model_copy(update=assumed) if needs_gpus else facts.description
+
+
+def without(settings: dict[str, Setting], lost: Collection[str | None]) -> dict[str, Setting]:
+    """And without those that change with one of them, or wait for it."""
+    kept = {name: setting for name, setting in settings.items() if name not in lost}
+    orphans = {name for name, s in kept.items() if not {s.leader or name, *s.when} <= kept.keys()}
+    return without(kept, orphans) if orphans else kept
+
+
+def _with_conditions_met(settings: dict[str, Setting], options: dict[str, Option]) -> dict[str, Setting]:
+    for setting in settings.values():
+        holds = {name for name, value in setting.when.items() if name in options and options[name].value == value}
+        setting.when = {name: value for name, value in setting.when.items() if name not in holds - settings.keys()}
+    return without(settings, ())
+
+
+def _repeated_for_deepspeed(batching: dict[str, Setting], facts: Facts) -> _Found:
+    """Where its file has a number in place of "auto", that must agree with the Trainer's."""
+    file, written = deepspeed.config(facts)
+    for name, setting in batching.items():
+        key = deepspeed.BATCH_KEYS["accumulation" if mechanisms()["accumulation"].is_named(name) else "micro_batch"]
+        if written.get(key) == setting.current and setting.file != file:
+            yield f"deepspeed_{key}", Setting(file=file, key=key, current=setting.current, follows=name)
 
 
 def _torch_words(facts: Facts, name: str) -> int:
@@ -63,6 +97,8 @@ def _matching(options: list[Option], names: str) -> list[Option]:
 def unmet(mechanism: Mechanism, seen: Description, devices: Devices | None = None) -> str | None:
     """What it needs and the job lacks."""
     kind = None if seen.device is None else "cpu" if seen.device == "cpu" else "accelerator"
+    if mechanism.package and mechanism.package not in seen.packages and kind != "cpu":
+        return f"the package {mechanism.package}"
     if (wanted := devices or mechanism.devices or kind) != kind:
         return "a job on the CPU" if wanted == "cpu" else "an accelerator"
     if seen.ranks < mechanism.ranks:
@@ -71,6 +107,7 @@ def unmet(mechanism: Mechanism, seen: Description, devices: Devices | None = Non
 
 
 def _setting(option: Option, values: list[Value], mechanism: Mechanism | None = None, **more: Any) -> _Named:
+    more |= {"mechanism": option.mechanism} if option.mechanism else {}
     more |= mechanism.model_dump(include={"level", "slow_start"}) if mechanism else {}
     return option.name, Setting(**option.passed, current=option.value, values=values, **more)
 

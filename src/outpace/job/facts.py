@@ -26,6 +26,10 @@ class Description(BaseModel):
     options: list[ParserOption] = []
     constants: dict[str, Any] = {}
     trainer: dict[str, Any] = {}
+    frameworks: dict[str, dict[str, Any]] = {}
+    """Each one's options, by dotted key."""
+    packages: list[str] = []
+    """The optional kernel libraries that are installed."""
     sources: list[str] = []
     device: str | None = None
     ranks: int = 1
@@ -44,6 +48,9 @@ class Option:
     passed: dict[str, Any]
     """The fields of a setting that say how it is passed."""
     choices: list[Any] = field(default_factory=list)
+    mechanism: str | None = None
+    """Set by a stack that knows better than the catalogue which values to try."""
+    tries: list[Any] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -55,14 +62,16 @@ class Facts:
     def configs(self) -> dict[str, dict[str, Any]]:
         """The scalars of each config file that the job is given."""
         values = [option.value for option in self.description.options if isinstance(option.value, str)]
-        words = [*self.layout.arguments, *self.description.arguments[1:], *values]
-        found = {}
-        for name in self.layout.files(words, config_files.SUFFIXES):
+        words = [*self.layout.arguments, *self.description.arguments[1:], *values, *self.layout.launcher_words]
+        found, names = {}, self.layout.files(words, config_files.SUFFIXES)
+        for name in names:  # it grows, since a config may name DeepSpeed's
             try:
                 data = config_files.parse(name, layout.read_text(self.layout.project / name))
             except ValueError:
                 continue  # not every .json is a config
             found[name] = dict(config_files.leaves(data))
+            named = [str(value) for key, value in found[name].items() if "deepspeed" in key]
+            names += [other for other in self.layout.files(named, (".json",)) if other not in names]
         return found
 
     @cached_property
@@ -73,8 +82,15 @@ class Facts:
     def gives(self, flag: str) -> bool:
         return bool(flags.find(self.layout.words, flag) or flags.find(self.description.arguments, flag))
 
+    def _is_in_a_variable(self, flag: str) -> bool:
+        """And not on the command, which would come later and win."""
+        return bool(flags.find(self.layout.all_words, flag)) and not flags.find(list(self.layout.command.words), flag)
+
     def flag(self, flag: str, **more: Any) -> dict[str, Any]:
         """How to pass `flag`: on the command, unless it has to go into the script that the command wraps."""
         script, statement = self.layout.script, self.layout.statement
-        in_script = statement and (flags.find(statement.words, flag) or not statement.forwards_arguments)
+        written = statement and (
+            flags.find(statement.words, flag) or self._is_in_a_variable(flag) or more.get("launcher")
+        )
+        in_script = statement and (written or not statement.forwards_arguments)
         return {"flag": flag, **more, **({"file": script} if script and in_script else {})}

@@ -1,38 +1,88 @@
 """Sets one flag among a command's words."""
 
+from dataclasses import dataclass, field
+
 from outpace.job import shell
 from outpace.job.spec import Setting, Value
 
 
-def find(words: list[str], flag: str) -> list[int]:
-    """Where the job's own arguments give `flag`. Parsers differ on `-` and `_`, so either matches."""
-    wanted = flag.replace("_", "-")
+@dataclass
+class Edit:
+    replaced: dict[int, str | None] = field(default_factory=dict)
+    """None drops a word."""
+    added: list[str] = field(default_factory=list)
+    after: int = -1
+    """The word that the added ones follow."""
+
+
+def find(words: list[str], flag: str, launcher: bool = False) -> list[int]:
+    """Where the job's own arguments, or its launcher's, give `flag`. Parsers differ on `-` and `_`: either matches."""
+    wanted, entry = flag.replace("_", "-"), shell.entry_index(words)
     indexes = [i for i, word in enumerate(words) if word.partition("=")[0].replace("_", "-") == wanted]
-    return [i for i in indexes if i > shell.entry_index(words)] or indexes
+    return [i for i in indexes if i < entry] if launcher else [i for i in indexes if i > entry] or indexes
 
 
-def edit(words: list[str], setting: Setting, value: Value) -> tuple[dict[int, str | None], list[str]]:
-    """The words to replace (or drop, for None) and the words to add, so that `setting` has `value`."""
-    assert setting.flag is not None
+def value_of(words: list[str], flag: str) -> str | None:
+    for index in find(words, flag)[-1:]:
+        return words[index + 1] if _has_a_value_next(words, index) else words[index].partition("=")[2]
+    return None
+
+
+def _has_a_value_next(words: list[str], index: int) -> bool:
+    return "=" not in words[index] and index + 1 < len(words) and not words[index + 1].startswith(("--", "$@", "${@"))
+
+
+def unwanted(setting: Setting, value: Value) -> list[str]:
+    """The flags that must go, for `setting` to have `value`."""
     if setting.style == "switch":
-        wanted, unwanted = (setting.flag, setting.opposite) if value else (setting.opposite, setting.flag)
-        dropped: dict[int, str | None] = dict.fromkeys(find(words, unwanted) if unwanted else [])
-        return dropped, [wanted] if wanted and not find(words, wanted) else []
-    replaced: dict[int, str | None] = {}
-    for index in find(words, setting.flag):
-        name, equals, _ = words[index].partition("=")
-        if equals:
-            replaced[index] = f"{name}={value}"
-        elif index + 1 < len(words) and not words[index + 1].startswith(("--", "$@", "${@")):
-            replaced[index + 1] = str(value)
-        else:  # a boolean given bare, as Hugging Face allows
-            replaced[index] = f"{name}={value}"
-    if replaced:
-        return replaced, []
-    return {}, [f"{setting.flag}={value}"] if setting.style == "equals" else [setting.flag, str(value)]
+        return [*filter(None, [setting.opposite if value else setting.flag]), *setting.drops]
+    return [str(setting.flag)] * (value == setting.absent) + setting.drops
+
+
+def edit(words: list[str], setting: Setting, value: Value) -> Edit:
+    found = Edit(after=_end(words, setting))
+    for flag in unwanted(setting, value):
+        for index in find(words, flag, setting.launcher):
+            valued = (setting.style != "switch" or flag in setting.drops) and _has_a_value_next(words, index)
+            found.replaced |= dict.fromkeys(range(index, index + 1 + valued))
+    if setting.style == "switch":
+        wanted = setting.flag if value else setting.opposite
+        found.added = [wanted] if wanted and not find(words, wanted, setting.launcher) else []
+    elif value != setting.absent:
+        _set_value(found, words, setting, value)
+    return found
+
+
+def _set_value(found: Edit, words: list[str], setting: Setting, value: Value) -> None:
+    assert setting.flag is not None
+    if setting.style == "subcommand":
+        stem = setting.flag.replace("_", "-") + ":"
+        new = {i: f"{stem}{value}" for i, word in enumerate(words) if word.replace("_", "-").startswith(stem)}
+        added = [f"{stem}{value}"]
+    else:
+        new = {}
+        for index in find(words, setting.flag, setting.launcher):
+            # Without a value it is a boolean given bare, as Hugging Face allows.
+            valued = _has_a_value_next(words, index)
+            new[index + valued] = str(value) if valued else f"{words[index].partition('=')[0]}={value}"
+        added = [f"{setting.flag}={value}"] if setting.style == "equals" else [setting.flag, str(value)]
+    found.replaced |= new
+    found.added = [] if new else added
+
+
+def _end(words: list[str], setting: Setting) -> int:
+    entry = shell.entry_index(words)
+    if setting.launcher and entry:
+        return entry - 1 - (words[entry - 1] in ("-m", "--module"))
+    if setting.style == "equals" and not str(setting.flag).startswith("-"):
+        # Hydra takes its overrides only side by side.
+        return max((i for i, w in enumerate(words) if i > entry and "=" in w and w[0] != "-"), default=len(words) - 1)
+    # What follows a subcommand of tyro's belongs to that.
+    subcommands = (i for i, word in enumerate(words) if word.replace("_", "-").startswith("activation-checkpoint:"))
+    return next(subcommands, len(words)) - 1
 
 
 def applied(words: list[str], setting: Setting, value: Value) -> list[str]:
-    replaced, added = edit(words, setting, value)
-    kept = [replaced.get(index, word) for index, word in enumerate(words)]
-    return [word for word in kept if word is not None] + added
+    found = edit(words, setting, value)
+    kept = [found.replaced.get(index, word) for index, word in enumerate(words)]
+    return [word for word in (*kept[: found.after + 1], *found.added, *kept[found.after + 1 :]) if word is not None]

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from outpace.job import config_files, shell
+from outpace.job import config_files, shell, slurm
 from outpace.job.command import Command
 
 _SHELLS = ("bash", "sh", "zsh", "dash")
@@ -33,18 +33,30 @@ def project_file(project: Path, word: str) -> str | None:
 
 
 def inline_script_index(words: tuple[str, ...] | list[str]) -> int | None:
-    """Where the script is in `bash -c SCRIPT`."""
-    inline = len(words) > 2 and Path(words[0]).name in _SHELLS and re.fullmatch(r"-[a-z]*c", words[1])
-    return 2 if inline else None
+    """Where the script is in `bash -c SCRIPT`, which may follow `srun`, or in `sbatch --wrap SCRIPT`."""
+    program, _, start = slurm.split(words)
+    if program == "sbatch" and "--wrap" in words[: start - 1]:
+        return words.index("--wrap") + 1
+    inline = len(words) > start + 2 and Path(words[start]).name in _SHELLS
+    return start + 2 if inline and re.fullmatch(r"-[a-z]*c", words[start + 1]) else None
 
 
 def wrapped_script(project: Path, command: Command) -> str | None:
-    words = list(command.words)
+    program, _, start = slurm.split(command.words)
+    words = list(command.words[start:])
+    if not words or program == "sbatch":
+        return project_file(project, words[0]) if words else None
     if Path(words[0]).name in _SHELLS and inline_script_index(words) is None:
         return next(filter(None, (project_file(project, word) for word in words[1:])), None)
     name = project_file(project, shutil.which(words[0]) or words[0])
     is_shell = name and re.match(rf"#![^\n]*\b({'|'.join(_SHELLS)})\b", read_text(project / name))
     return name if is_shell else None
+
+
+def script_text(project: Path, command: Command) -> str:
+    """Of the shell script that the command runs, be that a file or an argument."""
+    script, inline = wrapped_script(project, command), inline_script_index(command.words)
+    return read_text(project / script) if script else command.words[inline] if inline else ""
 
 
 @dataclass(frozen=True)
@@ -57,9 +69,8 @@ class Layout:
 
     @classmethod
     def of(cls, project: Path, command: Command, entry: str | None = None) -> "Layout":
-        script, inline = wrapped_script(project, command), inline_script_index(command.words)
-        text = read_text(project / script) if script else command.words[inline] if inline else ""
-        return cls(project, command, script, shell.launch_statement(text, [entry] if entry else []))
+        statement = shell.launch_statement(script_text(project, command), [entry] if entry else [])
+        return cls(project, command, wrapped_script(project, command), statement)
 
     @property
     def words(self) -> list[str]:
@@ -69,6 +80,15 @@ class Layout:
     def arguments(self) -> list[str]:
         """The words that the job itself gets, as far as they can be read without running anything."""
         return self.words[shell.entry_index(self.words) + 1 :]
+
+    @property
+    def launcher_words(self) -> list[str]:
+        return self.words[: shell.entry_index(self.words)]
+
+    @property
+    def all_words(self) -> list[str]:
+        """Also those that a script keeps in variables."""
+        return [*shell.loose_words(self.statement.script if self.statement else ""), *self.command.words]
 
     def files(self, words: list[str], suffixes: tuple[str, ...]) -> list[str]:
         values = [word.rpartition("=")[2] for word in words]

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -14,7 +14,9 @@ _TOKEN = re.compile(
                   |\\[^\r\n]|[^\s;|&()<>\\"'`])+)""",
     re.VERBOSE | re.DOTALL,
 )
-_LAUNCHER = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|trl|\$\{?\w*(PYTHON|LAUNCH)\w*\}?", re.I)
+_LAUNCHER = re.compile(
+    r"python[\d.]*|torchrun|accelerate|deepspeed|trl|axolotl|llamafactory-cli|lmf|\$\{?\w*(PYTHON|LAUNCH)\w*\}?", re.I
+)
 _PYTHON_PATH = re.compile(r"(?<![\w$])PYTHONPATH=")
 
 
@@ -31,11 +33,14 @@ class Statement:
     def forwards_arguments(self) -> bool:
         return any(word in ("$@", "${@}", "$*") for word in self.words)
 
-    def rewritten(self, replaced: dict[int, str | None], added: list[str]) -> str:
-        """The script with some words replaced or dropped, and others added at the statement's end."""
-        end = self.spans[-1][1]
-        text = self.script[:end] + "".join(" " + shlex.quote(word) for word in added) + self.script[end:]
-        for index in sorted(replaced, reverse=True):
+    def rewritten(self, replaced: dict[int, str | None], added: list[str], after: int) -> str:
+        """The script with some words replaced or dropped, and others added after one."""
+        text, end = self.script, self.spans[after][1]
+        for index in sorted({*replaced, after}, reverse=True):
+            if index == after:
+                text = text[:end] + "".join(" " + shlex.quote(word) for word in added) + text[end:]
+            if index not in replaced:
+                continue
             (start, stop), word = self.spans[index], replaced[index]
             if word is None:
                 text = text[: self.spans[index - 1][1]] + text[stop:]
@@ -50,6 +55,31 @@ def launch_statement(script: str, entries: Collection[str] = ()) -> Statement | 
     launches = [s for s in statements if s.words[0] not in ("echo", "printf") and _launches(s.words)]
     named = [s for s in launches if any(PurePath(word).name in entries for word in s.words)]
     return max(reversed(named or launches), key=lambda s: (s.forwards_arguments, len(s.spans)), default=None)
+
+
+def calls(script: str, program: re.Pattern[str]) -> Iterator[list[str]]:
+    """The words after each use of a program, also inside quotes and `$(...)`."""
+    for found in program.finditer(script):
+        line = script[script.rfind("\n", 0, found.start()) + 1 : found.start()]
+        if not re.search(r"(^|\s)#|\b(echo|printf)\b[^;|&(]*$", line):
+            rest = script[found.end() :]
+            yield next((Statement(rest, spans).words for spans in _split(rest[:4000])), [])
+
+
+def without_flag(script: str, flag: str, valued: bool) -> str:
+    """Launch scripts gather their flags in arrays and strings, far from the line that uses them."""
+    value = r"""(?:(?:=|[ \t]+)(?:"[^"\n]*"|'[^'\n]*'|[^-\s"'#)\\][^\s"')\\]*))?""" if valued else ""
+    word = rf"(?<![\w-]){re.escape(flag)}(?![\w-]){value}"
+    script = re.sub(rf"(?m)(?<!\\\n)^[ \t]*{word}[ \t]*\r?\n|^[ \t]*{word}[ \t]*\\\r?\n", "", script)  # a whole line
+    return re.sub(rf"(?m)(?<!\S)(#.*)|[ \t]?{word}", lambda found: found[1] or "", script)
+
+
+def loose_words(script: str) -> list[str]:
+    """Every word outside comments, also in arrays and strings, with the variables that hold plain numbers filled in."""
+    text = re.sub(r"(?m)(?<!\S)#.*", "", script)
+    numbers = dict(re.findall(r"(?m)^\s*(?:export )?(\w+)=[\"']?(\d+)[\"']?\s*$", text))
+    text = re.sub(r"\$\{?(\w+)\}?", lambda found: numbers.get(found[1], found[0]), text)
+    return re.findall(r"""[^\s"'()\\]+""", text)
 
 
 def keep_on_python_path(script: str, variable: str) -> str:

@@ -43,10 +43,16 @@ class _Strict(BaseModel, extra="forbid", strict=True):
 class Setting(_Strict):
     flag: str | None = None
     """A flag of the command or, with `file`, of the launch inside that shell script."""
-    style: Literal["space", "equals", "switch"] = "space"
-    """How a flag that is not there yet is added: `--a 1`, `--a=1`, or `--a` for true and nothing for false."""
+    style: Literal["space", "equals", "switch", "subcommand"] = "space"
+    """How a flag that is not there yet is added: `--a 1`, `--a=1`, `--a` for true, or `a:1` at the end."""
     opposite: str | None = None
     """A switch's flag for false, such as `--no-compile`."""
+    launcher: bool = False
+    """The flag is the launcher's, and goes before the script."""
+    absent: Value | None = None
+    """The value that is given by leaving the flag out."""
+    drops: list[str] = []
+    """Flags that are taken out whenever this one changes."""
     env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
     """An environment variable."""
     file: ProjectFile | None = None
@@ -58,6 +64,8 @@ class Setting(_Strict):
     """The values to try, most promising first."""
     balances: str | None = None
     """Another setting: this one changes with it, so that their product stays."""
+    follows: str | None = None
+    """Another setting, whose value this one takes."""
     level: Literal["rounding", "precision"] = "rounding"
     """The setting is tried only when `--allow` is at least this."""
     slow_start: bool = False
@@ -73,11 +81,17 @@ class Setting(_Strict):
             raise ValueError("needs exactly one of `flag`, `env` and `key`")
         if (self.key and not self.file) or (self.env and self.file):
             raise ValueError("`key` needs a `file`, and `env` takes none")
-        if bool(self.values) == bool(self.balances):
-            raise ValueError("needs either `values` to try, or a setting that it `balances`")
+        if sum(map(bool, (self.values, self.balances, self.follows))) != 1:
+            raise ValueError("needs either `values` to try, or a setting that it `balances` or `follows`")
+        if not self.flag and (self.launcher or self.drops or self.absent is not None):
+            raise ValueError("`launcher`, `absent` and `drops` need a `flag`")
         if self.style == "switch" and not all(isinstance(value, bool) for value in self.values):
             raise ValueError("a switch's values are true and false")
         return self
+
+    @property
+    def leader(self) -> str | None:
+        return self.balances or self.follows
 
     @property
     def spelling(self) -> str:
@@ -120,7 +134,7 @@ class Job(_Strict):
     def _is_consistent(self) -> Self:
         locks = {*self.locked.model, *self.locked.data, *self.locked.optimizer}
         for name, setting in self.settings.items():
-            if setting.spelling in locks or (setting.file and self.locked.holds(setting.file)):
+            if locks & {setting.spelling, *setting.drops} or (setting.file and self.locked.holds(setting.file)):
                 raise ValueError(f"the setting {name} changes something that is listed under `locked`")
             if setting.mechanism and setting.mechanism not in mechanisms():
                 raise ValueError(f"the mechanism of {name} must be one that `outpace mechanisms` lists")
@@ -128,6 +142,8 @@ class Job(_Strict):
                 other = self.settings.get(needed)
                 if other is None or needed == name or value not in (other.current, *other.values):
                     raise ValueError(f"{name} waits for {needed} to be {value!r}, which no other setting can be")
+            if setting.follows and (setting.follows not in self.settings or self.settings[setting.follows].follows):
+                raise ValueError(f"{name} follows {setting.follows}, which is not a setting with a value of its own")
             if setting.balances:
                 other = self.settings.get(setting.balances)
                 if other is None or not other.values:
@@ -150,4 +166,4 @@ class Job(_Strict):
                 full[name], rest = divmod(product, int(choice[setting.balances]))
                 if rest:
                     return None
-        return full
+        return full | {name: full[s.follows] for name, s in self.settings.items() if s.follows and s.follows in full}

@@ -86,4 +86,9 @@ def _edit_script(text: str, job: Job, setting: Setting, value: Value) -> str:
     statement = shell.launch_statement(text, [Path(name).name for name in job.editable])
     if statement is None:
         raise ValueError("no line of the script launches Python")
-    return statement.rewritten(*flags.edit(statement.words, setting, value))
+    edit = flags.edit(statement.words, setting, value)
+    text = statement.rewritten(edit.replaced, edit.added, edit.after)
+    for flag in flags.unwanted(setting, value):
+        if not flags.find(statement.words, flag, setting.launcher):
+            text = shell.without_flag(text, flag, setting.style != "switch" or flag in setting.drops)
+    return text

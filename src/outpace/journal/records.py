@@ -111,6 +111,8 @@ class Cost(BaseModel):
     purpose: str
     seconds: float
     failed: bool = False
+    devices: int = 0
+    """This machine's accelerators that it kept busy. A Slurm allocation is booked whole, as a holding."""
 
 
 class Trial(BaseModel):
@@ -134,6 +136,8 @@ class Trial(BaseModel):
     """Its numbers were compared with the baseline's, by its light fingerprints or by an audit."""
     output: str = ""
     """The end of what a crashed job printed."""
+    place: str = ""
+    """The nodes or GPUs, where those were not simply this machine's."""
 
     @property
     def label(self) -> str:
@@ -176,6 +180,9 @@ class Measurement(BaseModel):
     first_startup_seconds: float | None = None
     """The candidate's slowest start, which filled its compile caches."""
     peak_bytes: tuple[int, int]
+    reserved_bytes: tuple[int, int] | None = None
+    tenants: list[str] = []
+    """Other processes that were seen on the GPUs."""
     phase_shares: tuple[dict[str, float], dict[str, float]]
     break_even_updates: int | None = None
 

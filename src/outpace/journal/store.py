@@ -123,7 +123,9 @@ def open_journal(project: Path, exclusive: bool) -> Iterator[Journal]:
         if exclusive:
             stack.enter_context(_locked(state))
         try:
-            database = sqlite3.connect(path if exclusive or path.exists() else ":memory:", isolation_level=None)
+            # Trials run side by side on threads, and each statement stands alone.
+            name = path if exclusive or path.exists() else ":memory:"
+            database = sqlite3.connect(name, isolation_level=None, check_same_thread=False, cached_statements=0)
             stack.callback(database.close)
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from . import batches, channel, device, model, randomness, saves, schedule, sketch
+from . import batches, channel, device, engines, model, pipelines, randomness, saves, schedule, sketch
 from .calls import OutermostCalls
+from .engines import Engine
+from .formats import Formats
 from .phases import Stopwatch
 
 _COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast")
@@ -41,11 +44,13 @@ class Auditor:
         self._prepared: set[int] = set()
         self._perturbed: set[int] = set()
         self._weighed: set[str] = set()
-        self._autocast: set[tuple[str, str]] = set()
+        self._formats = Formats()
         self._loss_scale = 1.0
         self._first_step: int | None = None
         self._backward_calls = self._queued_batches = 0
         self._random_forward = self._random_backward = False
+        self._gradients: dict[str, list[float]] = {}
+        self._rules: list[dict[str, Any]] = []
         self._flops: Any = None
         self._number = 1
         self._schedule: dict[str, Any] = {}
@@ -67,6 +72,7 @@ class Auditor:
         if torch.distributed.is_available():
             for name in (*_COLLECTIVES, "barrier"):
                 _wrap(torch.distributed, name, self._timed("communication"))
+        pipelines.install(self._see_loss)
         saves.listeners.append(lambda save: self._update["batch"]["saves"].append(save))
         if self._config["fixed_random"]:
             randomness.fix()
@@ -94,11 +100,16 @@ class Auditor:
         first = next(module.parameters(), None)
         if first is None or first.is_meta:
             return None
-        training = torch.is_grad_enabled()
+        stage = pipelines.running[-1] if pipelines.running else None
+        training = torch.is_grad_enabled() and (stage is None or stage.has_backward)
         self._watch.device = first.device
         with self._unobserved():
-            self._prepare(module, training)
+            self.prepare(module, training)
+            self._formats.see_flags(first.device.type if training else "")
             inputs = batches.find_input(args, kwargs)
+            # Outside its stages a pipeline only tries out shapes.
+            if pipelines.stages and not (stage and (stage.is_first if training else stage.is_last)):
+                inputs = None
             if training and inputs is not None and (self._entry is None or self._entry is module):
                 self._entry = module
                 batches.add(self._update["batch"], inputs, args, kwargs)
@@ -120,9 +131,10 @@ class Auditor:
             elif state and not self._random_forward:
                 self._random_forward = state != device.random_state(self._watch.device)
 
-    def _prepare(self, module: Any, training: bool) -> None:
+    def prepare(self, module: Any, training: bool = True) -> None:
         if training and id(module) not in self._prepared:
             self._prepared.add(id(module))
+            self._formats.see_model(module)
             if self._config["fixed_random"]:
                 randomness.silence(module)
             self._perturb(list(module.parameters()))
@@ -131,7 +143,9 @@ class Auditor:
         for parameter in parameters:
             if self._config["perturbation"] and id(parameter) not in self._perturbed:
                 self._perturbed.add(id(parameter))
-                sketch.perturb(parameter, self._config["perturbation"], seed=len(self._perturbed))
+                sketch.perturb(
+                    getattr(parameter, "ds_tensor", parameter), self._config["perturbation"], seed=len(self._perturbed)
+                )
 
     def _backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._watch.current == "backward":  # reentrant recomputation
@@ -143,7 +157,8 @@ class Auditor:
         losses = [root for root in roots if torch.is_tensor(root) and root.numel() == 1 and root.requires_grad]
         with self._unobserved():
             state = device.random_state(self._watch.device)
-            self._update["losses"] += [float(device.local(loss)) / self._loss_scale for loss in losses]
+        for loss in losses if not pipelines.stages else ():
+            self._see_loss(loss, 1.0)
         if losses and torch.distributed.is_available() and torch.distributed.is_initialized():
             losses[0].register_hook(self._await_last_gradient)
         self._watch.switch("backward")
@@ -159,6 +174,11 @@ class Auditor:
             with self._unobserved():
                 self._random_backward |= state != device.random_state(self._watch.device)
 
+    def _see_loss(self, loss: Any, weight: float) -> None:
+        scale = engines.running[-1].loss_scale if engines.running else self._loss_scale
+        with self._unobserved():
+            self._update["losses"].append(weight * float(device.local(loss)) / scale)
+
     def _await_last_gradient(self, gradient: Any) -> None:
         """Queued first, this runs before DDP waits for its buckets: what follows is exposed communication."""
 
@@ -169,8 +189,7 @@ class Auditor:
         torch.autograd.Variable._execution_engine.queue_callback(computed)
 
     def _enter_autocast(self, original: Callable[..., Any], context: Any) -> Any:
-        if context._enabled and torch.is_grad_enabled():
-            self._autocast.add((context.device, model.dtype_name(context.fast_dtype)))
+        self._formats.see_autocast(context)
         return original(context)
 
     def _scale(self, original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -193,22 +212,33 @@ class Auditor:
             self._perturb(parameters)
             if self._first_step is None:
                 self._first_step = model.steps_taken(optimizer)
-            divisor = 1.0 if scale is None else float(scale)
             for name, parameter in self._trainable(optimizer):
                 if name not in self._weighed:
                     self._weighed.add(name)
-                    self._update["initial"][name] = channel.pack(sketch.fingerprint(device.whole(parameter)))
-                if parameter.grad is not None and _is_fingerprinted(self._number):
-                    values = sketch.fingerprint(device.whole(parameter.grad))
-                    self._update["gradients"][name] = channel.pack(value / divisor for value in values)
-            self._update["steps"] += self._model.rules(optimizer)
+                    self._update["initial"][name] = channel.pack(_weights(optimizer, parameter))
+            self._gradients = self._scaled_gradients(optimizer, scale) if _is_fingerprinted(self._number) else {}
+            self._rules = self._model.rules(optimizer)
         self._watch.switch("optimizer")
+
+    def _scaled_gradients(self, optimizer: Any, scale: Any) -> dict[str, list[float]]:
+        """As the rule gets them: without the loss scale, and clipped."""
+        engine = optimizer if isinstance(optimizer, Engine) else None
+        gradients = ((name, engine.gradient(p) if engine else p.grad) for name, p in self._trainable(optimizer))
+        found = {name: sketch.fingerprint(device.whole(values)) for name, values in gradients if values is not None}
+        divisor = engine.loss_scale if engine else 1.0 if scale is None else float(scale)
+        if engine and (limit := engine.engine.gradient_clipping()) > 0:
+            norm = math.hypot(*(values[0] for values in found.values())) / divisor
+            self._update["clips"] = [{"kind": "clip_grad_norm_", "limit": float(limit), "norm": norm}]
+            divisor *= max(1.0, (norm + 1e-6) / limit)
+        return {name: [value / divisor for value in values] for name, values in found.items()}
 
     def after_step(self, optimizer: Any) -> None:
         self._watch.switch("between")
         with self._unobserved():
+            self._update["gradients"].update({name: channel.pack(values) for name, values in self._gradients.items()})
+            self._update["steps"] += self._rules
             for name, parameter in self._trainable(optimizer) if _is_fingerprinted(self._number) else ():
-                self._update["weights"][name] = channel.pack(sketch.fingerprint(device.whole(parameter)))
+                self._update["weights"][name] = channel.pack(_weights(optimizer, parameter))
 
     def skip_step(self) -> None:
         self._watch.switch("between")
@@ -243,7 +273,6 @@ class Auditor:
         return {"peak_flops": peak}
 
     def summary(self) -> dict[str, Any]:
-        kind = self._watch.device.type
         return {
             **self._model.describe(),
             "first_step": self._first_step or 0,
@@ -252,24 +281,16 @@ class Auditor:
             "queued_batches": self._queued_batches,
             "state": {name: channel.pack(sketch.fingerprint(tensor)) for name, tensor in self._model.other_state()},
             "schedule": self._schedule,
-            "autocast": sorted({dtype for place, dtype in self._autocast if place == kind}),
-            "tf32": _uses_tf32(kind, self._model.describe()["parameters"]),
+            **self._formats.summary(self._watch.device.type, self._model.describe()["parameters"]),
         }
+
+
+def _weights(optimizer: Any, parameter: Any) -> list[float]:
+    return sketch.fingerprint(
+        device.whole(optimizer.weights(parameter) if isinstance(optimizer, Engine) else parameter)
+    )
 
 
 def _is_fingerprinted(number: int) -> bool:
     """Each of the first 255 updates, then 32 in every doubling. A weight update spans the gap before it."""
     return number < 256 or number % (1 << (number.bit_length() - 6)) == 0
-
-
-def _uses_tf32(kind: str, parameters: dict[str, Any]) -> bool:
-    if kind != "cuda" or torch.cuda.get_device_capability()[0] < 8:
-        return False
-    convolves = any(len(parameter["shape"]) > 3 for parameter in parameters.values())
-    cudnn = getattr(torch.backends.cudnn, "conv", torch.backends.cudnn)
-    for flags in [torch.backends.cuda.matmul] + [cudnn] * convolves:
-        # torch 2.9 added `fp32_precision`, and refuses to read the old flag once a job has set the new one.
-        precision = getattr(flags, "fp32_precision", None)
-        if precision == "tf32" or (precision is None and flags.allow_tf32):
-            return True
-    return False

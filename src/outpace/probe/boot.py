@@ -20,6 +20,8 @@ def start() -> None:
     if config["audit"]:
         options.install()
         saves.install()
+    if config["describe"]:
+        options.describe_when_it_ends(lambda found: channel.note(config, "description", json.dumps(found)))
     if config["resume_from"]:
         schedule.ask_to_resume(config["resume_from"])
     if config["observe"]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import platform
 import resource
 import sys
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -29,11 +31,60 @@ def wait_for_stream(device: Any) -> None:
         _module(device).current_stream(device).synchronize()
 
 
+class Timer:
+    """By the device's own clock where it has events, which a job that replaces the host's clocks cannot touch."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._started, self._event = device, perf_counter(), self._record(device)
+
+    @staticmethod
+    def _record(device: Any) -> Any:
+        if device.type == "cpu" or not all(hasattr(_module(device), name) for name in ("Event", "current_stream")):
+            return None
+        try:
+            event = _module(device).Event(enable_timing=True)
+            event.record(_module(device).current_stream(device))
+        except (RuntimeError, NotImplementedError):  # some back ends cannot time their events
+            return None
+        return event
+
+    def seconds(self) -> float:
+        """Once the device has been synchronised, so that the other streams' work is in it."""
+        end = self._event and self._record(self._device)
+        if not end:
+            return perf_counter() - self._started
+        end.synchronize()
+        return float(self._event.elapsed_time(end)) / 1000
+
+
+_peaks: dict[str, int] = {}
+
+
+def remember_peaks() -> None:
+    """Training frameworks reset the peaks each time that they log them."""
+    for module in filter(None, (getattr(torch, kind, None) for kind in ("cuda", "xpu"))):
+        if hasattr(module, "reset_peak_memory_stats"):
+            wrapper = functools.partial(_reset_peaks, module, module.reset_peak_memory_stats)
+            for owner in (module, getattr(module, "memory", module)):
+                owner.reset_peak_memory_stats = wrapper
+
+
+def _reset_peaks(module: Any, reset: Any, *args: Any, **kwargs: Any) -> None:
+    for name in ("max_memory_allocated", "max_memory_reserved"):
+        _peaks[name] = max(_peaks.get(name, 0), getattr(module, name)(*args, **kwargs))
+    reset(*args, **kwargs)
+
+
+def peak_of(name: str, device: Any) -> int:
+    read = getattr(_module(device), name, None)
+    return max(int(read(device)), _peaks.get(name, 0)) if read else 0
+
+
 def peak_bytes(device: Any) -> int:
     if device.type == "mps":
         return int(torch.mps.driver_allocated_memory())
     if hasattr(_module(device), "max_memory_allocated"):
-        return int(_module(device).max_memory_allocated(device))
+        return peak_of("max_memory_allocated", device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -69,6 +120,7 @@ def whole(tensor: Any) -> Any:
 def describe(device: Any) -> dict[str, Any]:
     name = getattr(_module(device), "get_device_name", None)
     properties = getattr(_module(device), "get_device_properties", None)
+    uuid = getattr(properties(device), "uuid", None) if properties and device.type == "cuda" else None
     libraries = ("torch", "transformers", "trl", "accelerate", "peft", "deepspeed", "lightning", "numpy")
     versions = {key: str(vars(sys.modules[key]).get("__version__")) for key in libraries if key in sys.modules}
     return {
@@ -78,6 +130,7 @@ def describe(device: Any) -> dict[str, Any]:
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
         "versions": {"python": platform.python_version(), **versions},
         "memory_bytes": getattr(properties(device), "total_memory", None) if properties else None,
+        "uuid": f"GPU-{uuid}" if uuid else None,
     }
 
 

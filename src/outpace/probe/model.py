@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import gc
-import hashlib
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from . import pipelines
+from .engines import Engine
+from .shapes import digest
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 # These choose a kernel, not a rule.
@@ -24,6 +27,8 @@ class Model:
 
     def learn(self, parameters: list[Any]) -> None:
         """Name new parameters after the largest module that holds each."""
+        for stage in pipelines.stages if not self.names else ():
+            self._add_root(stage.submod, f"stage{stage.stage_index}.")
         if all(id(p) in self.names for p in parameters):
             return
         roots = [(root, {id(p) for p in root.parameters()}) for root in _root_modules()]
@@ -34,10 +39,9 @@ class Model:
                 if root is None:
                     self._add(f"tensor{len(self.names)}", parameter)
                 else:
-                    self._add_root(root)
+                    self._add_root(root, f"model{len(self.names)}." if self.names else "")
 
-    def _add_root(self, root: Any) -> None:
-        prefix = f"model{len(self.names)}." if self.names else ""
+    def _add_root(self, root: Any, prefix: str) -> None:
         self._roots[prefix] = root
         for name, parameter in root.named_parameters():
             if id(parameter) not in self.names:
@@ -53,11 +57,11 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         parameters = {
-            name: {"shape": list(p.shape), "dtype": dtype_name(p.dtype), "trainable": p.requires_grad}
+            name: {"shape": shape_of(p), "dtype": dtype_name(p.dtype), "trainable": p.requires_grad}
             for name, p in self._parameters.items()
         }
         sharded = any(hasattr(p, "full_tensor") for p in self._parameters.values())
-        return {"parameters": parameters, "dropout": self._dropout, "sharded": sharded}
+        return {"parameters": parameters, "dropout": self._dropout, "sharded": sharded, "pipeline": pipelines.ranks()}
 
     def other_state(self) -> Iterator[tuple[str, Any]]:
         """What training changes without an optimizer: running statistics, and an averaged copy of the model."""
@@ -80,11 +84,16 @@ class Model:
         for group in optimizer.param_groups:
             values = {k: _plain(v) for k, v in sorted(group.items()) if k not in _IMPLEMENTATION_KEYS}
             values = {k: v for k, v in values.items() if v is not None}
-            shapes = [str(list(p.shape)) for p in group["params"] if p.requires_grad]
+            shapes = [str(shape_of(p)) for p in group["params"] if p.requires_grad]
             merged.setdefault(repr(values), (values, []))[1].extend(shapes)
-        rule = type(optimizer).__name__
+        rule = optimizer.rule if isinstance(optimizer, Engine) else type(optimizer).__name__
         rules = [
-            {"rule": rule, "values": values, "parameters": _digest(shapes)}
+            {
+                "rule": rule,
+                "values": values,
+                "parameters": digest(shapes),
+                "shapes": shapes * bool(pipelines.stages),
+            }
             for values, shapes in merged.values()
             if shapes
         ]
@@ -108,12 +117,15 @@ def dtype_name(dtype: Any) -> str:
 
 def steps_taken(optimizer: Any) -> int:
     """How many steps a restored optimizer has behind it."""
+    if isinstance(optimizer, Engine):
+        return int(optimizer.engine.global_steps)
     state = next(iter(optimizer.state.values()), None)
     return int(state.get("step", 0)) if isinstance(state, dict) else 0
 
 
-def _digest(shapes: list[str]) -> str:
-    return hashlib.blake2b("\n".join(sorted(shapes)).encode(), digest_size=6).hexdigest()
+def shape_of(parameter: Any) -> list[int]:
+    """ZeRO 3 empties a parameter between its uses."""
+    return list(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def _plain(value: Any) -> list[float] | None:

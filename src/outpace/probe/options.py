@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import enum
-import gc
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import imports
+from . import frameworks, imports
+from .scalars import scalar
 
 _parsed: dict[str, dict[str, Any]] = {}
 namespaces: list[Any] = []
@@ -18,6 +17,7 @@ after_parsing: list[Callable[[Any], None]] = [namespaces.append]
 
 def install() -> None:
     imports.after("argparse", _watch_parsers)
+    frameworks.install()
 
 
 def describe() -> dict[str, Any]:
@@ -27,16 +27,22 @@ def describe() -> dict[str, Any]:
         "options": list(_parsed.values()),
         "constants": _scalars(script),
         "trainer": _trainer_arguments(),
+        "frameworks": frameworks.describe(),
+        "packages": frameworks.packages(),
     }
 
 
-def scalar(value: Any) -> Any:
-    if isinstance(value, enum.Enum):
-        value = value.value
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    plain = type(value) in (bool, int, float) or (type(value) is str and len(value) < 500)
-    return value if plain else None
+def describe_when_it_ends(tell: Callable[[dict[str, Any]], None]) -> None:
+    """A job that cannot train on this machine may still get as far as parsing its options."""
+    process, excepthook = os.getpid(), sys.excepthook
+
+    def describing(*error: Any) -> None:
+        excepthook(*error)
+        launcher = "torch.distributed.run" in sys.modules and "RANK" not in os.environ
+        if os.getpid() == process and "torch" in sys.modules and not launcher:
+            tell({**describe(), "ranks": int(os.environ.get("WORLD_SIZE", 1))})
+
+    sys.excepthook = describing
 
 
 def _scalars(values: dict[str, Any]) -> dict[str, Any]:
@@ -71,8 +77,7 @@ def _few(choices: Any) -> list[Any]:
 
 
 def trainers() -> list[Any]:
-    module = sys.modules.get("transformers.trainer")
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), module.Trainer)] if module else []
+    return frameworks.instances("transformers.trainer", "Trainer")
 
 
 def _trainer_arguments() -> dict[str, Any]:

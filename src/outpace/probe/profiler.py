@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from .stacks import Stacks
 
 class Profiler:
     def __init__(self, config: dict[str, Any]) -> None:
-        self._where = Places(config)
+        self._config, self._where = config, Places(config)
         self._sites = Sites(self._where)
         self._instrument: Any = ModuleTrace(self._where) if config["trace_modules"] else None
 
@@ -34,6 +35,7 @@ class Profiler:
         elif order["order"] == "operators":
             grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
             trace = None if grouped and torch.distributed.get_rank() else order["trace"]
+            trace = trace and os.path.join(self._config["temporary"], trace)
             self._instrument = Operators(self._where, place.type == "cpu", not compiled_graphs(), trace)
         elif order["order"] == "dataflow":
             resident = [tensor for tensors in self._sites.resident().values() for tensor in tensors]

@@ -19,6 +19,7 @@ class Sampler:
 
     def __init__(self) -> None:
         self._chosen: dict[int, list[tuple[Any, Any]]] = {}
+        self._shards: dict[int, list[tuple[Any, Any]]] = {}
         self._gradients: dict[int, list[Any]] = {}
         self._updates: list[tuple[_Span, _Span]] = []
         self._blocks: list[Any] = []
@@ -28,8 +29,19 @@ class Sampler:
         values = [_take(p.grad, index) for p, index in self._choose(optimizer)]
         self._gradients[id(optimizer)] = values if scale is None else [v / scale.to(v.device) for v in values]
 
+    def see_shard(self, engine: Any, optimizer: Any) -> None:
+        """Of the flat shards that a ZeRO optimizer holds only while it steps them."""
+        shards = [p for group in optimizer.param_groups for p in group["params"] if p.numel()][:_TENSORS]
+        seen = self._shards.setdefault(id(engine), [])
+        for shard in shards[: max(0, _TENSORS - len(seen))]:
+            if id(shard) not in self._chosen:
+                self._chosen[id(shard)] = [_with_index(shard, torch.Generator().manual_seed(0), 8 * _VALUES)]
+            seen += self._chosen[id(shard)]
+            self._gradients.setdefault(id(engine), []).append(_take(shard.grad, seen[-1][1]))
+
     def end_update(self, optimizer: Any) -> None:
-        weights = [_take(p, index) for p, index in self._choose(optimizer)]
+        chosen, self._shards = self._shards.get(id(optimizer)) or self._choose(optimizer), {}
+        weights = [_take(p, index) for p, index in chosen]
         self._updates.append((self._keep(self._gradients.get(id(optimizer), [])), self._keep(weights)))
         self._gradients = {}
 
@@ -66,12 +78,12 @@ class Sampler:
         return self._chosen[id(optimizer)]
 
 
-def _with_index(parameter: Any, generator: Any) -> tuple[Any, Any]:
+def _with_index(parameter: Any, generator: Any, values: int = _VALUES) -> tuple[Any, Any]:
     size = device.local(parameter).numel()
-    return parameter, torch.randint(size, (_VALUES,), generator=generator, device="cpu").to(parameter.device)
+    return parameter, torch.randint(size, (values,), generator=generator, device="cpu").to(parameter.device)
 
 
 def _take(tensor: Any, index: Any) -> Any:
-    if tensor is None or tensor.is_sparse:
+    if tensor is None or tensor.is_sparse or not tensor.numel():  # offloaded to a disk
         return torch.zeros_like(index, dtype=torch.float32)
     return device.local(tensor).take(index)

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import imports, options
+from . import frameworks, imports, lightning_schedule, options
+from .scalars import scalar
 
 _EVERY = r"_?(every|interval|steps|freq|frequency|period)\w*"
 _KINDS = {
@@ -26,8 +27,14 @@ def read() -> dict[str, dict[str, Any]]:
     for holder, name, kind in _entries():
         # A global such as `total_steps = epochs * len(loader)` changes with an honest re-batching.
         if holder is not vars(sys.modules["__main__"]) or _is_written_out(name):
-            found[kind][name.lower()] = options.scalar(holder[name])
-    return found
+            found[kind][name.lower()] = scalar(holder[name])
+    for key, value in frameworks.composed().items():
+        for kind, pattern in _KINDS.items():
+            # As `max_steps`, or as `checkpoint.interval`.
+            if value is not None and any(re.fullmatch(pattern, "_".join(key.split(".")[-n:])) for n in (1, 2)):
+                found[kind][key] = value
+    lightnings = lightning_schedule.read()
+    return {kind: {**found[kind], **lightnings.get(kind, {})} for kind in found}
 
 
 def _is_written_out(name: str) -> bool:
@@ -40,9 +47,10 @@ def bring_forward() -> None:
     for holder, name, kind in _entries():
         if kind != "length" and type(holder[name]) is int and holder[name] > REHEARSED_UPDATE:
             holder[name] = REHEARSED_UPDATE
+    lightning_schedule.bring_forward(REHEARSED_UPDATE)
     for trainer in options.trainers():  # it keeps its own copy of the intervals, and may go by epochs
-        trainer.control.should_evaluate = options.scalar(getattr(trainer.args, "eval_strategy", "no")) != "no"
-        trainer.control.should_save = options.scalar(trainer.args.save_strategy) != "no"
+        trainer.control.should_evaluate = scalar(getattr(trainer.args, "eval_strategy", "no")) != "no"
+        trainer.control.should_save = scalar(trainer.args.save_strategy) != "no"
 
 
 def _entries() -> list[tuple[dict[str, Any], str, str]]:
@@ -55,7 +63,7 @@ def _entries() -> list[tuple[dict[str, Any], str, str]]:
         for holder in holders
         for name, value in holder.items()
         for kind, pattern in _KINDS.items()
-        if re.fullmatch(pattern, name.lower()) and options.scalar(value) is not None
+        if re.fullmatch(pattern, name.lower()) and scalar(value) is not None
     ]
 
 
@@ -69,6 +77,7 @@ def ask_to_resume(checkpoint: str) -> None:
 
     options.after_parsing.append(set_option)
     imports.after("transformers.trainer", _resume_trainer)
+    lightning_schedule.ask_to_resume(checkpoint)
 
 
 def _resume_trainer(module: Any) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import channel, device, options, sources
+from . import channel, device, engines, memory_limit, options, sources
 from .audit import Auditor
 from .samples import Sampler
 from .sites import compiled_graphs
@@ -49,12 +49,16 @@ class Tracker:
         self._skipped = False
         self._number = 0
         self._gate = 1
-        self._released_at = self._held_seconds = 0.0
+        self._timer = device.Timer(self._device)
+        self._held_seconds = 0.0
 
     def install(self) -> None:
         register_optimizer_step_pre_hook(torch._disable_dynamo(self._guarded(self._before_step)))
         register_optimizer_step_post_hook(torch._disable_dynamo(self._guarded(self._after_step)))
         torch.outpace_update = self._guarded(self._mark)
+        prepare = self._auditor.prepare if self._auditor else lambda model: None
+        engines.install(prepare, self._guarded(self._before_engine), self._guarded(self._after_engine))
+        device.remember_peaks()
         if self._auditor:
             self._auditor.install()
         elif self._config["profile"]:
@@ -72,6 +76,7 @@ class Tracker:
         def create_and_hold(*args: Any, **kwargs: Any) -> None:
             torch.optim.Optimizer.__init__ = create
             create(*args, **kwargs)
+            self._limit_memory(args[0])
             with contextlib.closing(channel.Channel(self._config)) as link:
                 started = time.perf_counter()
                 link.send("hold")
@@ -79,6 +84,10 @@ class Tracker:
                 self._held_seconds = time.perf_counter() - started
 
         torch.optim.Optimizer.__init__ = create_and_hold
+
+    def _limit_memory(self, optimizer: Any) -> None:
+        for parameter in [p for group in optimizer.param_groups for p in group["params"]][:1]:
+            memory_limit.on_device(parameter.device, self._config["device_limit_bytes"])
 
     def _guarded(self, hook: Callable[..., Any]) -> Any:
         """Tell the probe's own faults apart from the job's."""
@@ -99,9 +108,20 @@ class Tracker:
         self._before_step(self._marked, (), {})
         self._after_step(self._marked, (), {})
 
+    def _before_engine(self, engine: engines.Engine) -> None:
+        self._stepping.append(engine)
+        if self._auditor:
+            self._auditor.before_step(engine, None)
+
+    def _after_engine(self, engine: engines.Engine) -> None:
+        self._skipped = not engine.engine.was_step_applied()
+        self._after_step(engine, (), {})
+
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._stepping.append(optimizer)
         if len(self._stepping) > 1:  # a subclass or a wrapper, calling the step inside its own
+            if len(self._stepping) == 2 and isinstance(self._stepping[0], engines.Engine):
+                self._sampler.see_shard(self._stepping[0], optimizer)
             return None
         self._skipped = False
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
@@ -161,6 +181,7 @@ class Tracker:
 
     def _connect(self, optimizer: Any) -> channel.Channel:
         self._device = next(p for group in optimizer.param_groups for p in group["params"]).device
+        self._limit_memory(optimizer)  # the model may have moved since
         grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._channel = channel.Channel(self._config)
         self._channel.send(
@@ -186,12 +207,13 @@ class Tracker:
         return {
             "replaced_clocks": replaced,
             "peak_bytes": device.peak_bytes(self._device),
+            "reserved_bytes": device.peak_of("max_memory_reserved", self._device),
             **(self._auditor.summary() if self._auditor else {}),
         }
 
     def _wait_at_gate(self, link: channel.Channel) -> None:
         device.synchronize(self._device)
-        seconds = time.perf_counter() - self._released_at
+        seconds = self._timer.seconds()
         link.send("gate", seconds=seconds, held_seconds=self._held_seconds, compiles=compiled_graphs())
         while (order := link.receive())["order"] != "advance":
             if order["order"] == "collect":
@@ -203,4 +225,4 @@ class Tracker:
             else:
                 link.send("answer", **self._profiler.obey(order, self._device))
         self._gate, self._held_seconds = order["until"], 0.0
-        self._released_at = time.perf_counter()
+        self._timer = device.Timer(self._device)

@@ -1,19 +1,19 @@
 """Progress on stderr: a live line with the time remaining on a terminal, plain lines elsewhere."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 
 from rich.live import Live
 from rich.text import Text
 
+from outpace import clock
 from outpace.report.terminal import console
 
 
 class Display:
     def __init__(self, budget_seconds: float) -> None:
         self.console = console(stderr=True)
-        self._started = time.monotonic()
+        self._started = clock.now()
         self._deadline = self._started + budget_seconds
         self._expected_end: float | None = None
         self._activity = "starting"
@@ -29,7 +29,7 @@ class Display:
         self.console.print(f"[{self._elapsed()}] {line}")
 
     def expect(self, seconds: float) -> None:
-        self._expected_end = min(time.monotonic() + seconds, self._deadline)
+        self._expected_end = min(clock.now() + seconds, self._deadline)
 
     @contextlib.contextmanager
     def shown(self) -> Iterator["Display"]:
@@ -47,15 +47,15 @@ class Display:
         return Text.assemble(f"[{self._elapsed()}] ", (self._activity, "bold"), (f"  {self._remaining()}", "dim"))
 
     def _elapsed(self) -> str:
-        return _clock(time.monotonic() - self._started)
+        return _shown(clock.now() - self._started)
 
     def _remaining(self) -> str:
-        now = time.monotonic()
+        now = clock.now()
         if self._expected_end is None or self._expected_end < now:
-            return f"at most {_clock(self._deadline - now)} left"
-        return f"about {_clock(self._expected_end - now)} left"
+            return f"at most {_shown(self._deadline - now)} left"
+        return f"about {_shown(self._expected_end - now)} left"
 
 
-def _clock(seconds: float) -> str:
+def _shown(seconds: float) -> str:
     minutes, rest = divmod(max(0, round(seconds)), 60)
     return f"{minutes}:{rest:02}"

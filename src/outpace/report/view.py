@@ -9,6 +9,7 @@ from outpace.diagnose.profile import Profile
 from outpace.journal.records import Change, Cost, Offer, Outcome, Setup, Trial, Usage, label
 from outpace.journal.store import Run
 from outpace.report import profile_text
+from outpace.run.place import Holding
 from outpace.units import count, duration, size
 from outpace.verify.verdict import Check, Verdict
 
@@ -110,6 +111,8 @@ class View:
             lines.append(
                 f"It starts more slowly, and is ahead after {count(measured.break_even_updates or 0, 'update')}."
             )
+        if measured and measured.tenants:
+            lines.append(f"The GPUs were shared ({', '.join(measured.tenants[:3])}), so alone the gain may differ.")
         if gaps := [check.name for check in outcome.checks if self.status(check) == "not covered"]:
             lines.append(f"Not covered: {', '.join(gaps)}.")
         if waived := [check.name for check in outcome.checks if check.waived]:
@@ -179,10 +182,21 @@ class View:
         ]
         if measured.first_startup_seconds:
             rows.insert(2, ("First start, filling caches", "", duration(measured.first_startup_seconds)))
+        if measured.reserved_bytes:
+            rows.append(("Reserved by the allocator", *map(size, measured.reserved_bytes)))
         if self.diagnosis and self.diagnosis.mfu:
             work = self.diagnosis.mfu * self.diagnosis.update_seconds
             rows.append(("MFU", *(f"{work / seconds:.1%}" for seconds in measured.update_seconds)))
         return [(name, before, after) for name, before, after in rows]
+
+    @property
+    def holdings(self) -> list[Holding]:
+        return self.run.all("holding", Holding)
+
+    @property
+    def gpu_hours(self) -> float:
+        held = sum(holding.gpus * holding.held_seconds for holding in self.holdings)
+        return (held + sum(cost.devices * cost.seconds for cost in self.costs)) / 3600
 
     @property
     def cost_rows(self) -> Rows:
@@ -193,6 +207,10 @@ class View:
             lost = f", of which {duration(sum(failed))} in {len(failed)} that failed" if failed else ""
             rows.append((f"{purpose.capitalize()} ({len(costs)})", duration(sum(c.seconds for c in costs)) + lost))
         rows.append(("All", duration(sum(cost.seconds for cost in self.costs))))
+        for held in self.holdings:
+            used = f"{count(len(held.nodes), 'node')} for {duration(held.held_seconds)}"
+            rows.append((f"Slurm job {held.job}", f"{used}, after {duration(held.queued_seconds)} in the queue"))
+        rows += [("GPU-hours", f"{self.gpu_hours:.2f}")] if self.gpu_hours else []
         if usage := self.run.get("usage", Usage):
             price = "" if usage.dollars is None else f", ${usage.dollars:.2f}"
             rows.append(("The model", f"{count(usage.requests, 'request')}, {count(usage.tokens, 'token')}{price}"))
@@ -207,6 +225,7 @@ class View:
         versions = {"outpace": self.setup.outpace_version}
         if machine := self.outcome.machine:
             rows.append(("Device", f"{machine.device_name}, {count(machine.ranks, 'rank')}"))
+            rows += [("Hardware", machine.hardware)] if machine.hardware else []
             versions |= machine.versions
         return [*rows, ("Versions", ", ".join(f"{name} {version}" for name, version in versions.items()))]
 
@@ -225,6 +244,8 @@ class View:
             "restrictions": self.setup.options.restrictions.model_dump(),
             "model_usage": usage.model_dump() if (usage := self.run.get("usage", Usage)) else None,
             "cost_seconds": sum(cost.seconds for cost in self.costs),
+            "gpu_hours": self.gpu_hours,
+            "allocations": [holding.model_dump() for holding in self.holdings],
         }
 
 
@@ -244,6 +265,7 @@ def diagnosis_rows(found: Diagnosis) -> Rows:
         ),
         ("Model", f"{found.parameters:,} parameters, computing in {found.dtype}"),
     ]
+    rows += [("Hardware", found.machine.hardware)] if found.machine.hardware else []
     if found.mfu and found.peak_flops:
         peak = f"{found.peak_flops / 1e12:.3g} TFLOP/s"
         source = "the datasheet's peak" if found.peak_source == "datasheet" else "a measured matmul peak"

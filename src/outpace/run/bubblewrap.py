@@ -72,6 +72,8 @@ def _hiding(seal: Seal) -> list[str]:
 
 def _runs(sandbox: Sandbox) -> bool:
     try:
-        return subprocess.run([*sandbox.prefix, "/bin/sh", "-c", ":"], capture_output=True).returncode == 0
+        # No pipes: when bubblewrap fails half-way, its child may stay and hold them open.
+        quiet = subprocess.DEVNULL
+        return subprocess.run([*sandbox.prefix, "/bin/sh", "-c", ":"], stdout=quiet, stderr=quiet).returncode == 0
     except OSError:
         return False

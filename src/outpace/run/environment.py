@@ -3,6 +3,7 @@
 import getpass
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 _TRACKERS_OFF = {
@@ -12,35 +13,50 @@ _TRACKERS_OFF = {
     "COMET_MODE": "offline",
     "COMET_START_ONLINE": "0",
     "CLEARML_OFFLINE_MODE": "1",
+    "AXOLOTL_DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+REFUSAL = "refused-in-an-outpace-trial"
+# Slurm's own commands would start processes outside the sandbox. With these values they stop at their options.
+_SLURM_OFF = {"SLURM_WAIT": REFUSAL, "SBATCH_TIMELIMIT": REFUSAL, "SALLOC_TIMELIMIT": REFUSAL}
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY")
 _HUGGING_FACE_CACHES = ("hub", "datasets", "modules", "xet")
 _CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
 
 
+def without_own_keys() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if k not in _MODEL_KEYS and not k.startswith("OUTPACE_")}
+
+
+def hugging_face_home(variables: Mapping[str, str]) -> Path:
+    return Path(variables.get("HF_HOME") or _cache_home(variables) / "huggingface")
+
+
+def _cache_home(variables: Mapping[str, str]) -> Path:
+    return Path(variables.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
 def inherited(overrides: dict[str, str]) -> dict[str, str]:
-    kept = {k: v for k, v in os.environ.items() if k not in _MODEL_KEYS and not k.startswith("OUTPACE_")}
-    return {"PYTHONHASHSEED": "0", "TORCHINDUCTOR_CACHE_DIR": _compile_cache(), **kept, **overrides}
+    return {"PYTHONHASHSEED": "0", "TORCHINDUCTOR_CACHE_DIR": _compile_cache(), **without_own_keys(), **overrides}
 
 
 def for_trial(overrides: dict[str, str], scratch: Path) -> dict[str, str]:
     private = {"TMPDIR": str(scratch / "tmp"), "MLFLOW_TRACKING_URI": f"sqlite:///{scratch}/mlflow.db"}
-    return {**inherited(overrides), **_TRACKERS_OFF, **private}
+    return {**inherited(overrides), **_TRACKERS_OFF, **_SLURM_OFF, **private}
 
 
 def caches(environment: dict[str, str], protected: list[Path]) -> list[Path]:
     """Download and compile caches, which trials share. All of `~/.cache` would be too much: checkpoints live there."""
-    home = Path.home()
-    base = Path(environment.get("XDG_CACHE_HOME") or home / ".cache")
+    home, base = Path.home(), _cache_home(environment)
     folders: list[str | Path] = [
-        *(Path(environment.get("HF_HOME") or base / "huggingface", part) for part in _HUGGING_FACE_CACHES),
+        *(hugging_face_home(environment) / part for part in _HUGGING_FACE_CACHES),
         Path(environment.get("TORCH_HOME") or base / "torch", "hub"),
         environment["TORCHINDUCTOR_CACHE_DIR"],
+        base / "torch_extensions",
+        home / ".triton",
         *(environment[name] for name in _CACHE_VARIABLES if environment.get(name)),
     ]
-    optional = [base / "torch_extensions", home / ".triton", home / ".nv"]
-    folders += [folder for folder in optional if folder.is_dir()]
+    folders += [home / ".nv"] * (home / ".nv").is_dir()
     usable = []
     for folder in [Path(folder).expanduser().resolve() for folder in folders]:
         # One inside the project is covered by its workspace, and creating it would touch the user's tree.

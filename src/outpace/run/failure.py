@@ -1,14 +1,16 @@
 """Says why a launch did not reach the update that it was sent to."""
 
 import re
+from collections.abc import Mapping
 from typing import Literal
 
 from outpace.errors import JobError, OutpaceError, UnobservableError
 from outpace.redaction import redact
 from outpace.run import triage
+from outpace.run.environment import REFUSAL
 from outpace.units import count
 
-Cause = Literal["missing", "crashed", "hung", "ended", "out_of_time", "probe"]
+Cause = Literal["missing", "crashed", "hung", "ended", "out_of_time", "probe", "lost"]
 
 FATAL = re.compile(r"out of memory|can't allocate memory|NCCL error|collective operation timeout", re.I)
 _ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: *)?((?:[\w.]*(?:Error|Exception)\b|\S+: error:).*)$", re.MULTILINE)
@@ -18,14 +20,15 @@ _MARKER = 'getattr(torch, "outpace_update", lambda model: None)(model)'
 
 class LaunchFailed(Exception):
     def __init__(
-        self, cause: Cause, detail: str, output: str = "", notes: frozenset[str] = frozenset(), updates: int = 0
+        self, cause: Cause, detail: str, output: str = "", notes: Mapping[str, str] | None = None, updates: int = 0
     ) -> None:
         self.cause = cause
         self.output = "\n".join(line[:300] for line in redact(output.replace("\r", "\n")).split("\n") if line.strip())
-        self.notes = notes
+        self.notes = notes or {}
         self.updates = updates
         self.variant_key = ""
         self.reading = triage.read(f"{output}\n{detail}")
+        self.reading.machine_fault |= cause == "lost"
         errors = [line for line in _ERROR_LINE.findall(self.output) if "ChildFailedError" not in line]
         if self.reading.cause not in ("unknown", "killed"):  # the root cause, which other errors may follow
             errors.append(self.reading.log.partition("\n")[0][:300])
@@ -37,6 +40,8 @@ class LaunchFailed(Exception):
         tail = self.relevant_output()
         if self.cause == "missing":
             return OutpaceError(f"The command {self.summary}.", "Check its spelling, and activate its environment.")
+        if self.cause == "lost":
+            return JobError(f"The job {self.summary}, several times.", "Go on with --resume when the cluster is well.")
         if self.cause == "probe":
             return UnobservableError(f"The job {self.summary}.", "Please report this to Outpace's maintainers.", tail)
         if self.cause == "crashed":
@@ -46,6 +51,8 @@ class LaunchFailed(Exception):
                     "A trial may not write outside its workspace. Give the job a relative output folder or, "
                     "with bubblewrap, list the folder under `outputs` in outpace.yaml."
                 )
+            if REFUSAL in self.output or "Invalid --time specification" in self.output:
+                step = "A trial may not submit jobs. Begin the command with `srun` or `sbatch`, as you would run it."
             return JobError(f"The job {self.summary.rstrip('.')}.", step, tail)
         if self.cause == "ended" and self.updates:
             return UnobservableError(

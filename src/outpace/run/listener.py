@@ -36,21 +36,24 @@ class Connection:
 
 
 class Listener:
-    def __init__(self, scratch: Path, host: str | None = None) -> None:
-        """With `host`, listen by TCP, which ranks on other nodes can reach."""
+    def __init__(self, scratch: Path) -> None:
         self.token = secrets.token_hex(16)
         path = scratch / f"channel-{self.token[:4]}"
         short = len(os.fsencode(path)) < _LONGEST_SOCKET_PATH
-        if host is None and (short or sys.platform == "linux"):
+        if short or sys.platform == "linux":
             folder = os.open(scratch, os.O_RDONLY)
             name = str(path) if short else f"/proc/self/fd/{folder}/{path.name}"
             self._server = socket.create_server(name, family=socket.AF_UNIX, backlog=4096)
             os.close(folder)
         else:
-            self._server = socket.create_server((host or "127.0.0.1", 0), backlog=4096)
+            self._server = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self.address = str(path) if self._server.family == socket.AF_UNIX else self._server.getsockname()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._server, selectors.EVENT_READ)
+
+    def fileno(self) -> int:
+        """Readable when `poll` has something."""
+        return self._selector.fileno()
 
     def poll(self, seconds: float) -> Iterator[tuple[Connection, Event]]:
         """The events that arrive next. A connection's last is `closed`."""

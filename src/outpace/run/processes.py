@@ -69,6 +69,7 @@ def remove_tree(folder: Path) -> None:
 
 if __name__ == "__main__":
     # The guardian: its input closes when the harness ends, however that happens.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it to every process of a job
     sys.stdin.buffer.read()
     reap(sys.argv[1])
     remove_tree(Path(sys.argv[2]))

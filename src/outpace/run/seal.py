@@ -7,6 +7,7 @@ from pathlib import Path
 from outpace.experience.bank import home as outpace_home
 from outpace.job.variant import content_of
 from outpace.redaction import is_secret_name
+from outpace.run.environment import hugging_face_home
 
 _KEY_FOLDERS = (".ssh", ".gnupg", ".aws", ".azure", ".config", ".docker", ".kube", ".claude", ".codex", ".gemini")
 _PRIVATE_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
@@ -14,8 +15,7 @@ _ASSIGNMENT = re.compile(rb"^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=.*$", re.MULTILI
 
 
 def hidden(project: Path, scratch: Path) -> list[Path]:
-    home = Path.home()
-    hub = Path(os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache", "huggingface"))
+    home, hub = Path.home(), hugging_face_home(os.environ)
     paths = [project / ".outpace", scratch, outpace_home(), hub / "token", hub / "stored_tokens"]
     # Shell start-up files export keys, and histories hold them.
     paths += [*(home / name for name in _KEY_FOLDERS), *(path for path in home.glob(".*") if path.is_file())]

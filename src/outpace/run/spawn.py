@@ -9,15 +9,16 @@ import subprocess
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from outpace.job import layout, shell
+from outpace.job import cluster, layout, shell, slurm
 from outpace.job.variant import Variant
-from outpace.run import environment, processes, seal
+from outpace.run import environment, seal
 from outpace.run.failure import LaunchFailed
 from outpace.run.listener import Listener
 from outpace.run.sandbox import Request, Sandbox
 from outpace.run.workspace import ISOLATIONS, Workspace
 
 _PROBE_PATH = "OUTPACE_PROBE_PATH"
+SRUN_PATH = "OUTPACE_SRUN"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Mode:
     resume_from: str | None = None
     memory_limit_bytes: int | None = None
     """For a job on the CPU."""
+    device_limit_bytes: int | None = None
+    """For a job on an accelerator."""
     profile: bool = False
     trace_modules: bool = False
     """In a profile, from the start."""
@@ -50,14 +53,14 @@ def build_sandbox(workspace: Workspace, request: Request, variant: Variant) -> S
     return ISOLATIONS[workspace.isolation].prepare(request)
 
 
-def spawn(
-    workspace: Workspace, sandbox: Sandbox, variant: Variant, mode: Mode, listener: Listener, tag: str
-) -> subprocess.Popen[bytes]:
-    cache, variant = workspace.cache_of(variant.key), _keeping_the_probe(workspace.project, variant)
-    command = variant.command.with_secrets()
-    variables = environment.for_trial(command.environment, sandbox.scratch)
+def variables_for(
+    workspace: Workspace, sandbox: Sandbox, variant: Variant, mode: Mode, listener: Listener
+) -> dict[str, str]:
+    own = variant.command.with_secrets().environment
+    variables = environment.for_trial(own, sandbox.scratch)
     if variant.sealed:
-        variables = seal.variables(variables, command.environment, cache)
+        variables = seal.variables(variables, own, workspace.cache_of(variant.key))
+    variant = _keeping_the_probe(workspace.project, variant)
     copied = sandbox.folder != workspace.project
     config = {
         **asdict(mode),
@@ -67,6 +70,7 @@ def spawn(
         "copy": str(sandbox.folder) if copied else None,
         "patched": list(variant.files),
         "writable": [*map(str, sandbox.writable), "/dev", "/proc"],
+        "temporary": variables["TMPDIR"],
         "diverted": str(sandbox.scratch / "diverted"),
     }
     paths = [str(workspace.probe_folder), *filter(None, [variables.get("PYTHONPATH")])]
@@ -75,12 +79,24 @@ def spawn(
         _PROBE_PATH: paths[0],
         "PYTHONPATH": os.pathsep.join(paths),
         "PWD": str(sandbox.folder),
-        processes.TAG: tag,
+        SRUN_PATH: "srun",
     }
     # The two sides of a pair are alive at once, and would both take torchrun's default port.
     variables.setdefault("PET_MASTER_PORT", str(_free_port()))
-    words = [_into_copy(word, workspace.project, sandbox.folder, variant) for word in command.words]
+    return variables
+
+
+def words_for(workspace: Workspace, sandbox: Sandbox, variant: Variant, variables: dict[str, str]) -> list[str]:
+    variant = _keeping_the_probe(workspace.project, variant)
+    words = cluster.on_the_first_node(workspace.project, variant.command.with_secrets())
+    words = [_into_copy(word, workspace.project, sandbox.folder, variant) for word in words]
+    if slurm.split(words)[0] == "srun":
+        words[0] = variables.get(SRUN_PATH, words[0])
     _require_program(words[0], sandbox.folder, variables, variant)
+    return words
+
+
+def start(sandbox: Sandbox, words: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
     try:
         process = subprocess.Popen(
             [*sandbox.prefix, *words],
@@ -100,13 +116,17 @@ def spawn(
 
 
 def _keeping_the_probe(project: Path, variant: Variant) -> Variant:
-    """A launch script's `export PYTHONPATH=.` would drop the probe."""
+    """A launch script's `export PYTHONPATH=.` would drop the probe, and its `module load` our `srun`."""
+
+    def keeping(text: str) -> str:
+        return slurm.SRUN.sub(f"${SRUN_PATH}", shell.keep_on_python_path(text, _PROBE_PATH))
+
     words, files = list(variant.command.words), dict(variant.files)
     if (inline := layout.inline_script_index(words)) is not None:
-        words[inline] = shell.keep_on_python_path(words[inline], _PROBE_PATH)
+        words[inline] = keeping(words[inline])
     elif script := layout.wrapped_script(project, variant.command):
         text = (files.get(script) or (project / script).read_bytes()).decode("utf-8", "surrogateescape")
-        if (kept := shell.keep_on_python_path(text, _PROBE_PATH)) != text:
+        if (kept := keeping(text)) != text:
             files[script] = layout.encode(kept)
     return replace(variant, command=variant.command.model_copy(update={"words": tuple(words)}), files=files)
 

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,6 +48,10 @@ class Workspace:
     """All of its output folders. A cache that overlaps one is not made writable."""
     consents: Callable[[str], bool] = lambda warning: False
     """Asks the user whether to go on in spite of a warning."""
+    wanted_isolation: str = "auto"
+    closing: threading.Event = field(default_factory=threading.Event)
+    """Set when the run is interrupted, for the launches on other threads."""
+    _accepted_copy: bool = False
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @property
@@ -77,23 +82,31 @@ class Workspace:
             self.outputs = bubblewrap.usable_outputs(replace(self.new_request(), outputs=wanted))
 
     def choose_isolation(self, wanted: str, consents: Callable[[str], bool]) -> None:
-        self.consents = consents
+        self.consents, self.wanted_isolation = consents, wanted
         names = list(ISOLATIONS) if wanted == "auto" else [wanted]
         name = next((name for name in names if ISOLATIONS[name].works(self.new_request())), None)
         if name is None:
             raise OutpaceError(f"{wanted} does not work on this machine.", "Leave --isolation out.")
-        if name == "copy" and wanted != "copy" and not consents(UNPROTECTED):
+        self.settle_for(name)
+
+    def settle_for(self, name: str) -> None:
+        """The best kind that works where the trials run."""
+        if (
+            name == "copy"
+            and self.wanted_isolation != "copy"
+            and not (self._accepted_copy or self.consents(UNPROTECTED))
+        ):
             raise OutpaceError(
                 f"{UNPROTECTED} Nothing was run.",
                 "Install bubblewrap 0.11 or later, or accept the risk with `--isolation copy`.",
             )
-        self.isolation = name
+        self.isolation, self._accepted_copy = name, self._accepted_copy or name == "copy"
 
 
 @contextlib.contextmanager
-def open_workspace(project: Path) -> Iterator[Workspace]:
+def open_workspace(project: Path, owner: str = "") -> Iterator[Workspace]:
     """The caller holds the project's lock, so any process with the project's tag is a stray."""
-    prefix = hashlib.sha256(os.fsencode(project) + os.uname().nodename.encode()).hexdigest()[:16]
+    prefix = hashlib.sha256(os.fsencode(project) + (os.uname().nodename + owner).encode()).hexdigest()[:16]
     processes.reap(prefix)
     scratch = Path(tempfile.mkdtemp(prefix="outpace-", dir=_scratch_base(project))).resolve()
     workspace = Workspace(project, scratch, f"{prefix}-{scratch.name}-")

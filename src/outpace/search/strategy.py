@@ -1,5 +1,6 @@
 """Chooses the next trial. The choice depends only on the problem, the seed and what it was told."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -76,6 +77,18 @@ class Search:
     def leaders(self) -> list[Point]:
         """The points that ran, best first."""
         return [self._space.point(self.beliefs.rows[index]) for index in self.beliefs.ranking]
+
+    def supposing(self, pending: list[Point]) -> "Search":
+        """As if the trials that are still running had gone as expected, so that the next one goes elsewhere."""
+        if not pending:
+            return self
+        supposed = copy.copy(self)
+        supposed._told, beliefs = dict(self._told), self.beliefs
+        best = beliefs.results[beliefs.ranking[0]].speed if beliefs.ranking else None
+        gains, _ = beliefs.gain(self._problem.design(self._space.rows(pending)))
+        for point, gain in zip(pending, gains, strict=True):
+            supposed.tell(point, Result(speed=(best or 1.0) * math.exp(gain), verified=False))
+        return supposed
 
     def seconds(self, point: Point) -> float:
         """What its trial is expected to cost."""

@@ -1,8 +1,8 @@
 """The model's part in a search: priors first, then patches, each repaired a bounded number of times."""
 
 import contextlib
-import time
 
+from outpace import clock
 from outpace.diagnose.profile import Profile, Scene
 from outpace.diagnose.recording import split
 from outpace.errors import OutpaceError
@@ -43,7 +43,7 @@ class Authoring:
         changes: list[Point] = [{d.name: value} for d in menu.dimensions for value in d.values[1:] if value is not None]
         if changes and not run.keys("expectations"):
             self._context.progress.doing("asking the model what to expect")
-            self._model.deadline = time.monotonic() + _PRIORS_SHARE * self._context.seconds_left
+            self._model.deadline = clock.now() + _PRIORS_SHARE * self._context.seconds_left
             described = [menu.changes(change)[0] for change in changes]
             gains = self._author.priors([c.title or f"{c.passed_as} from {c.before} to {c.after}" for c in described])
             run.put("expectations", Expectations(gains=[(changes[index], gain) for index, gain in gains.items()]))
@@ -76,7 +76,7 @@ class Authoring:
     def _has_room(self) -> bool:
         campaign = self._campaign
         self._model.deadline = self._context.deadline - _RESERVES * campaign.reserve(campaign.leader())
-        in_time = time.monotonic() + 2 * campaign.diagnosis.trial_seconds < self._model.deadline
+        in_time = clock.now() + 2 * campaign.diagnosis.trial_seconds < self._model.deadline
         return in_time and len(campaign.trials) < campaign.menu.options.trials
 
     def _next_idea(self) -> bool:
@@ -127,7 +127,7 @@ def keep_what_worked(campaign: Campaign, outcome: Outcome, model: Model | None) 
             continue
         learnt = []
         if model:
-            model.deadline = time.monotonic() + _LESSON_SECONDS
+            model.deadline = clock.now() + _LESSON_SECONDS
             with contextlib.suppress(NoAnswer):
                 learnt = list(patterns.distil(model, campaign.menu.diff(patch), "a verified patch", is_patch=True))[:1]
         profile = run.get("profile", Profile)

@@ -13,6 +13,7 @@ from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Limits
 from outpace.stages.session import Session
 from outpace.units import count, parse_seconds
+from outpace.workloads.context import despite_lost_nodes
 from outpace.workloads.training import audits
 
 
@@ -28,7 +29,8 @@ def init(session: Session, command: Command, force: bool) -> tuple[Job, OutpaceE
         if failure.cause == "missing":
             raise
         problem = failure.as_error(1)
-        job = discovery.discover(Facts(Layout.of(session.project, command), Description()))
+        parsed = Description.model_validate_json(failure.notes.get("description", "{}"))
+        job = discovery.discover(_facts(session, command, parsed))
     path.write_text(yaml_file.text(job), encoding="utf-8")
     return job, problem
 
@@ -53,22 +55,26 @@ def job_for(session: Session, command: Command | None) -> Job:
     held = {*locks.model, *locks.data, *locks.optimizer}
     free = {n: s for n, s in job.settings.items() if s.spelling not in held and not locks.holds(s.file or "")}
     # Micro-batch and accumulation change together or not at all.
-    lost = {s.balances for n, s in job.settings.items() if n not in free} | (job.settings.keys() - free.keys())
-    job.settings = {n: s for n, s in free.items() if n not in lost and (not s.balances or s.balances not in lost)}
+    lost = {s.leader for n, s in job.settings.items() if n not in free} | (job.settings.keys() - free.keys())
+    job.settings = discovery.without(job.settings, lost - {None})
     job.locked.files, job.timeout, job.outputs = (locks.files, written.timeout, [*written.outputs, *job.outputs])
     job.tests, job.resume = written.tests, written.resume or job.resume
     return job
 
 
 def facts_of(session: Session, command: Command, written: Job) -> Facts:
-    session.protect_outputs([command], written.outputs)
+    session.prepare([command], written.outputs)
     session.progress.doing("running the job to its first update")
     limits = Limits(parse_seconds(written.timeout), session.deadline)
-    description = audits.describe(session.workspace, Variant(command), limits)
-    entry = PurePath(description.arguments[0]).name if description.arguments else None
-    facts = Facts(Layout.of(session.project, command, entry), description)
+    description = despite_lost_nodes(lambda: audits.describe(session.places.current, Variant(command), limits))
+    facts = _facts(session, command, description)
     outputs.refuse_remote(facts)
     return facts
+
+
+def _facts(session: Session, command: Command, description: Description) -> Facts:
+    entry = PurePath(description.arguments[0]).name if description.arguments else None
+    return Facts(Layout.of(session.project, command, entry), description)
 
 
 def _ask_the_job(session: Session, command: Command, written: Job) -> Job:

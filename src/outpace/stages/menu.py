@@ -66,7 +66,7 @@ class Menu:
         spellings = [setting.mechanism] if setting.mechanism else [name, setting.spelling]
         dimension = catalogue.dimension(name, [setting.current, *values], spellings, taken)
         slow = setting.slow_start or (dimension.known and catalogue.mechanisms()[dimension.key].slow_start)
-        moved = {n: s for n, s in self.job.settings.items() if name in (n, s.balances)}
+        moved = {n: s for n, s in self.job.settings.items() if name in (n, s.leader)}
         limits = self.options.restrictions
         if any(n in limits.settings or s.file in limits.files for n, s in moved.items()):
             return None
@@ -98,7 +98,7 @@ class Menu:
         return self.job.completed(point) or {}
 
     def point_of(self, trial: Trial) -> Point:
-        following = {name for name, setting in self.job.settings.items() if setting.balances}
+        following = {name for name, setting in self.job.settings.items() if setting.leader}
         return {name: value for name, value in trial.settings.items() if name not in following}
 
     def patches_in(self, choice: Choice) -> list[Patch]:

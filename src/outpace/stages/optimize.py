@@ -94,9 +94,9 @@ def _resumed(session: Session, command: Command | None, given: Given) -> Context
 
 
 def _continued(session: Session, run: Run, given: Given) -> Context:
-    setup = run.require("setup", Setup)
+    context, setup = session.enter(run), run.require("setup", Setup)
     setup.options = setup.options.model_copy(update=given).narrowed()
     if setup.isolation != "copy":  # the report names the weakest that was in force
         setup.isolation = session.workspace.isolation
     run.put("setup", setup)
-    return session.enter(run)
+    return context

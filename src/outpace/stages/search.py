@@ -1,20 +1,25 @@
 """Stage 3: try settings and patches, then confirm the best."""
 
-import time
+import functools
 
+from outpace import clock
 from outpace.diagnose.diagnosis import Diagnosis
-from outpace.journal.records import Note, Outcome, Setup
+from outpace.journal.records import Note, Outcome, Setup, Trial
 from outpace.patches.models.model import Model
+from outpace.run.place import Place
 from outpace.search.findings import findings
 from outpace.search.strategy import Proposal, Search
 from outpace.stages.authoring import Authoring, keep_what_worked
 from outpace.stages.campaign import Campaign
+from outpace.stages.crew import Crew, crew_for
 from outpace.stages.finals import Finals
 from outpace.stages.session import require_unchanged
 from outpace.stages.submission import seal_again
 from outpace.units import duration, size
 from outpace.workloads.context import Context
 from outpace.workloads.seam import Workload
+
+_OUT_OF_TIME = "The time ran out with candidates untried. `--resume` goes on from here."
 
 
 def search(context: Context, workload: Workload, diagnosis: Diagnosis, model: Model | None = None) -> Outcome:
@@ -41,25 +46,53 @@ def search(context: Context, workload: Workload, diagnosis: Diagnosis, model: Mo
 
 def _try_candidates(campaign: Campaign, most_trials: int, spare_seconds: float = 0.0) -> str | None:
     """Why it stopped early, if it did."""
-    context, strategy = campaign.context, campaign.strategy
-    while strategy and len(campaign.trials) < most_trials and (proposal := strategy.ask()):
-        reserve = campaign.reserve(campaign.leader())
-        planned = max(1, campaign.menu.planned_trials - len(campaign.trials))
-        context.progress.expect(planned * campaign.diagnosis.trial_seconds + reserve + spare_seconds)
-        if reason := _cannot_pay(campaign):
-            return reason
-        proposal = _unless_too_dear(campaign, strategy, proposal, context.seconds_left - max(reserve, spare_seconds))
-        deadline = context.deadline - max(reserve, campaign.reserve(proposal.point), spare_seconds)
-        if strategy.seconds(proposal.point) > deadline - time.monotonic():
-            deadline = context.deadline - max(reserve, spare_seconds)
-            proposal = strategy.ask(deadline - time.monotonic())
-        trial = campaign.runner.run(len(campaign.trials) + 1, proposal, campaign.lead(), deadline) if proposal else None
-        if trial is None:
-            return "The time ran out with candidates untried. `--resume` goes on from here."
-        campaign.record(trial)
-        if trial.fate == "machine_fault":
-            return f"The search stopped, since the machine kept failing: a run {trial.detail}."
+    stopped, exhausted = None, False
+    if campaign.strategy is None or len(campaign.trials) >= most_trials:
+        return None
+    with crew_for(campaign) as crew:
+        while True:
+            room = len(campaign.trials) + len(crew.pending) < most_trials and not (stopped or exhausted)
+            if room and (place := crew.free_place):
+                pending = len(crew.pending)
+                stopped = _start_a_trial(
+                    campaign, campaign.strategy.supposing(crew.pending), crew, place, spare_seconds
+                )
+                exhausted = len(crew.pending) == pending
+                continue
+            if not crew.pending:
+                return stopped
+            for trial in crew.finished():
+                exhausted, stopped = False, _record(campaign, trial) or stopped
+
+
+def _start_a_trial(campaign: Campaign, strategy: Search, crew: Crew, place: Place, spare_seconds: float) -> str | None:
+    """Unless none is worth its cost. Returns why the search must stop, if it must."""
+    context, reserve = campaign.context, campaign.reserve(campaign.leader())
+    if (proposal := strategy.ask()) is None:
+        return None
+    planned = max(1, campaign.menu.planned_trials - len(campaign.trials))
+    context.progress.expect(planned * campaign.diagnosis.trial_seconds + reserve + spare_seconds)
+    if reason := _cannot_pay(campaign):
+        return reason
+    proposal = _unless_too_dear(campaign, strategy, proposal, context.seconds_left - max(reserve, spare_seconds))
+    deadline = context.deadline - max(reserve, campaign.reserve(proposal.point), spare_seconds)
+    if strategy.seconds(proposal.point) > deadline - clock.now():
+        deadline = context.deadline - max(reserve, spare_seconds)
+        if (proposal := strategy.ask(deadline - clock.now())) is None:
+            return _OUT_OF_TIME
+    number = 0 if crew.works_side_by_side else len(campaign.trials) + 1
+    crew.start(
+        place, proposal.point, functools.partial(campaign.runner.run, number, proposal, campaign.lead(), deadline)
+    )
     return None
+
+
+def _record(campaign: Campaign, trial: Trial | None) -> str | None:
+    if trial is None:
+        return _OUT_OF_TIME
+    campaign.record(trial.model_copy(update={"number": len(campaign.trials) + 1}))
+    failing = trial.fate == "machine_fault"
+    return f"The search stopped, since the machine kept failing: a run {trial.detail}." if failing else None
 
 
 def _unless_too_dear(campaign: Campaign, strategy: Search, proposal: Proposal, seconds: float) -> Proposal:

@@ -1,12 +1,12 @@
 """What the measuring stages share: the folder's lock, its journal, a workspace and a deadline."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
+from outpace import clock
 from outpace.errors import OutpaceError
 from outpace.job import outputs, variant
 from outpace.job.command import Command
@@ -14,8 +14,9 @@ from outpace.job.facts import Description, Facts
 from outpace.job.layout import Layout
 from outpace.job.spec import Job
 from outpace.journal.records import Options, Setup
-from outpace.journal.store import Journal, Run, open_journal
+from outpace.journal.store import STATE, Journal, Run, open_journal
 from outpace.run.failure import LaunchFailed
+from outpace.run.places import Places
 from outpace.run.workspace import Workspace, open_workspace
 from outpace.workloads.context import Context, Progress
 from outpace.workloads.training.plan import FEWEST_UPDATES
@@ -27,21 +28,28 @@ class Session:
     workspace: Workspace
     progress: Progress
     deadline: float
+    places: Places
+    gpu_seconds: float | None = None
+    parallel: int | None = None
+    _contexts: list[Context] = field(default_factory=list)
 
     @property
     def project(self) -> Path:
         return self.workspace.project
 
-    def protect_outputs(self, commands: list[Command], declared: list[str]) -> None:
+    def prepare(self, commands: list[Command], declared: list[str]) -> None:
+        """Before these commands run: protect what they write to, and get their nodes."""
         known = [Facts(Layout.of(self.project, command), Description()) for command in commands]
         for facts in known:
             outputs.refuse_remote(facts)
         self.workspace.allow_outputs([*declared, *(name for f in known for name in outputs.outside_folders(f))])
+        self.places.choose(commands)
 
     def begin(self, kind: str, job: Job, options: Options, also: Sequence[Command] = ()) -> Context:
         """`also` holds further commands that the run will launch."""
         named = [name for command in (job.launch, *also) for name in Layout.of(self.project, command).sources([])]
         files = [setting.file for setting in job.settings.values() if setting.file]
+        self.prepare([job.launch, *also], job.outputs)
         run = self.journal.start(kind)
         setup = Setup(
             job=job,
@@ -51,25 +59,50 @@ class Session:
             sources=variant.hashes(self.project, [*named, *job.editable, *files]),
         )
         run.put("setup", setup)
-        return self.enter(run, also)
+        return self._context(run)
 
-    def enter(self, run: Run, also: Sequence[Command] = ()) -> Context:
+    def enter(self, run: Run) -> Context:
         job = run.require("setup", Setup).job
-        self.protect_outputs([job.launch, *also], job.outputs)
-        return Context(self.workspace, run, self.progress, self.deadline)
+        self.prepare([job.launch], job.outputs)
+        return self._context(run)
+
+    def _context(self, run: Run) -> Context:
+        context = Context(self.workspace, run, self.progress, self.deadline, self.places, self.gpu_seconds)
+        context.parallel = self.parallel
+        context.use_devices([], 0)
+        self._contexts.append(context)
+        return context
+
+    def release(self) -> None:
+        """Hand the nodes back, and book them."""
+        self.places.close()
+        for context in self._contexts[-1:]:
+            context.book_holdings()
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float
+    gpu_hours: float | None = None
+    parallel: int | None = None
+    """The most trials side by side."""
 
 
 @contextlib.contextmanager
 def open_session(
-    project: Path, progress: Progress, seconds: float, isolation: str, consents: Callable[[str], bool]
+    project: Path, progress: Progress, budget: Budget, isolation: str, consents: Callable[[str], bool]
 ) -> Iterator[Session]:
-    deadline = time.monotonic() + seconds
+    deadline, gpu_seconds = clock.now() + budget.seconds, budget.gpu_hours and 3600 * budget.gpu_hours
     with open_journal(project, exclusive=True) as journal, open_workspace(project) as workspace:
         workspace.choose_isolation(isolation, consents)
+        places = Places(workspace, project / STATE / "slurm", deadline, progress.done)
+        session = Session(journal, workspace, progress, deadline, places, gpu_seconds, budget.parallel)
         try:
-            yield Session(journal, workspace, progress, deadline)
+            yield session
         except LaunchFailed as failure:  # a candidate's failure is a result, and never comes this far
             raise failure.as_error(FEWEST_UPDATES) from None
+        finally:
+            session.release()
 
 
 def changed_sources(project: Path, setup: Setup) -> list[str]:

@@ -1,8 +1,8 @@
 """One trial: a short measurement, an audit if it may win, and what became of it."""
 
-import time
 from dataclasses import dataclass
 
+from outpace import clock
 from outpace.journal.records import Options, Trial
 from outpace.run import triage
 from outpace.run.failure import LaunchFailed
@@ -33,12 +33,12 @@ class Trials:
     def run(
         self, number: int, proposal: Proposal, lead: float, deadline: float, always_audit: bool = False
     ) -> Trial | None:
-        """None if the time ran out. `lead` is the speedup to beat."""
-        started, settings = time.monotonic(), self.menu.choice(proposal.point)
+        """None if the time ran out. `lead` is the speedup to beat. With number 0, it is numbered when it ends."""
+        started, settings = clock.now(), self.menu.choice(proposal.point)
         for attempt in range(_ATTEMPTS):
             trial = Trial(number=number, settings=settings, status="no_gain", reason=proposal.reason)
             trial.terms = self.options.terms
-            self.context.progress.doing(f"trial {number}{' again' * bool(attempt)}: {trial.label}")
+            self.context.progress.doing(f"trial{f' {number}' * bool(number)}{' again' * bool(attempt)}: {trial.label}")
             try:
                 self._measure(trial, lead, deadline, always_audit)
             except LaunchFailed as failure:
@@ -48,14 +48,15 @@ class Trials:
             if trial.fate != "machine_fault":
                 break
         else:
-            trial.fate = "unknown" if self._baseline_runs(deadline) else "machine_fault"
-        trial.seconds = time.monotonic() - started
+            trial.fate = "unknown" if trial.cause != "lost" and self._baseline_runs(deadline) else "machine_fault"
+        trial.seconds = clock.now() - started
         return trial
 
     def _measure(self, trial: Trial, lead: float, deadline: float, always_audit: bool) -> None:
         candidate = self.menu.variant(trial.settings)
         screening = self.workload.screen(candidate, lead, deadline)
         trial.speedup, trial.peak_bytes, trial.verified = screening.speedup, screening.peak_bytes, screening.looks_same
+        trial.place = screening.place
         if (cap := self.options.memory_cap_bytes) and screening.peak_bytes > cap:
             trial.status, trial.fate = "failed", "out_of_memory"
             trial.detail = f"its peak of {size(screening.peak_bytes)} is over the cap"
@@ -76,6 +77,7 @@ class Trials:
         trial.output = failure.relevant_output()
         if failure.reading.machine_fault or failure.variant_key == self.menu.variant({}).key:
             trial.fate, trial.speedup = "machine_fault", None
+            trial.cause = "lost" if failure.cause == "lost" else None
         else:
             self._blame(trial, failure.reading, "unknown" if failure.cause == "hung" else "broken")
 

@@ -71,6 +71,8 @@ class Rule(Record):
     values: dict[str, list[float]]
     parameters: str
     """A digest of the shapes that it applies to."""
+    shapes: list[str] = []
+    """The shapes themselves, for a pipeline's stage."""
 
 
 class Sample(Record):
@@ -117,6 +119,12 @@ class Rank(Record):
     """How many batches the loader's workers may get ahead."""
     state: dict[str, Packed] = {}
     """Running statistics and averaged weights, at the end."""
+    formats: list[str] = []
+    """Of gathered weights, reductions and sums. Each begins with a dtype."""
+    attention_kernels: list[str] = []
+    """Those that SDPA may choose from, on CUDA."""
+    pipeline: list[int] = []
+    """The ranks that hold the other stages of its model, and itself."""
     sharded: bool = False
     """It holds only a part of some parameter."""
     epilogue: Batch | None = None
@@ -132,6 +140,10 @@ class Machine(Record):
     versions: dict[str, str]
     memory_bytes: int | None = None
     """An accelerator's."""
+    gpus: list[str] = []
+    """The UUIDs of those that the ranks compute on."""
+    hardware: str = ""
+    """Nodes, GPUs and how they are joined."""
 
 
 class Audit(Record):
@@ -146,6 +158,8 @@ class Audit(Record):
     """The project's packages that were imported from an installed copy."""
     peak_flops: float | None = None
     update_flops: int | None = None
+    samples_by_process: list[list[Sample]] = []
+    """For a pipeline, whose stages are joined in `ranks`."""
 
     @property
     def length(self) -> int:
@@ -192,6 +206,11 @@ class Timed(Record):
     samples: list[list[Sample]]
     """By rank, then by update."""
     replaced_clocks: list[str] = []
+    reserved_bytes: int = 0
+    """The peak that an accelerator's allocator held, used or not."""
+    place: str = ""
+    tenants: list[str] = []
+    """Other processes on its GPUs, when it started."""
 
 
 class Pair(Record):

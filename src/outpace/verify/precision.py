@@ -13,6 +13,7 @@ def census(audit: Audit) -> set[str]:
     for rank in audit.ranks:
         found |= {f"{parameter.dtype} weights" for parameter in rank.parameters.values()}
         found |= {f"{dtype} autocast" for dtype in rank.autocast}
+        found |= set(rank.formats)
         found |= {"tf32 matmul"} if rank.tf32 else set()
     return found
 
@@ -23,5 +24,5 @@ def unit(*audits: Audit) -> float:
 
 
 def compute_dtype(audit: Audit) -> str:
-    formats = {entry.split()[0] for entry in census(audit)}
+    formats = {entry.split()[0] for entry in census(audit) if "reduction" not in entry}
     return next((name for name in ("bfloat16", "float16", "tf32") if name in formats), "float32")

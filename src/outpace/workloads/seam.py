@@ -16,6 +16,7 @@ class Screening:
     peak_bytes: int
     looks_same: bool
     """Its light fingerprints match the baseline's or a verified candidate's, so only as finalist is it audited."""
+    place: str = ""
 
 
 @dataclass(frozen=True)

@@ -35,12 +35,14 @@ bucket_size:
     megatron: --ddp-bucket-size
 overlap_gradient_reduction:
   summary: Reduce finished buckets while the backward pass goes on.
+  try: true
   time: 0.4
   phase: communication
   ranks: 2
   spellings: {deepspeed: zero_optimization.overlap_comm, megatron: --overlap-grad-reduce}
 overlap_weight_gather:
   summary: Gather the next weights while the forward pass goes on.
+  try: true
   time: 0.6
   phase: communication
   memory: 1.03
@@ -49,6 +51,8 @@ overlap_weight_gather:
   spellings: {accelerate: --fsdp_forward_prefetch, megatron: --overlap-param-gather}
 backward_prefetch:
   summary: Gather the next weights while the backward pass goes on.
+  amounts: {no_prefetch: 0, backward_post: 0.5, backward_pre: 1}
+  offers: [{replaces: [NO_PREFETCH, BACKWARD_POST], values: [BACKWARD_PRE]}]
   time: 0.6
   phase: communication
   memory: 1.05
@@ -83,6 +87,7 @@ gather_bucket_size:
   spellings: {deepspeed: zero_optimization.allgather_bucket_size}
 overlap_tensor_parallel:
   summary: Split matrix products so that they hide their own collectives.
+  try: true
   time: 0.92
   ranks: 2
   devices: accelerator

@@ -65,6 +65,7 @@ pad_to_multiple:
   spellings: {trl: pad_to_multiple_of, axolotl: pad_to_multiple_of}
 pad_to_maximum:
   summary: Pad every batch to the longest allowed length.
+  try: false
   time: 1.3
   memory: 1.1
   spellings: {axolotl: pad_to_sequence_len}
@@ -88,5 +89,6 @@ async_checkpoint:
   spellings: {megatron: --async-save}
 anomaly_detection:
   summary: Autograd records a stack for each operator, and tests for NaN.
+  try: false
   time: 1.8
   spellings: {lightning: detect_anomaly, torchtitan: debug.detect_anomaly}

@@ -2,6 +2,8 @@
 
 compile:
   summary: Fuse operators with torch.compile.
+  amounts: {inductor: 1}
+  offers: [{names: dynamo_backend, replaces: ["no", "NO"], values: [inductor]}]
   names: (use_)?(torch_?)?compile(_model)?
   time: 0.8
   time_on_cpu: 0.88
@@ -44,12 +46,13 @@ flex_attention:
 fused_attention:
   summary: Attention in one kernel, which never stores the scores.
   names: (use_)?(flash(_att(n|ention))?|sdpa)
-  amounts: {eager: 0, manual: 0, naive: 0, math: 0, torch: 0, sdpa: 1, flash: 1.05, flash_attention_2: 1.1}
+  amounts: {eager: 0, manual: 0, naive: 0, math: 0, torch: 0, sdpa: 1, flash: 1.05, flash_attention_2: 1.1, disabled: 0}
   time: 0.85
   memory: 0.8
   try: true
   offers:
     - {names: "att(n|ention)(_(impl(ementation)?|backend|type|kernel))?", replaces: [eager, manual, naive, math], values: [sdpa]}
+    - {names: flash_attn, replaces: [disabled], values: [sdpa]}
   spellings:
     trl: attn_implementation
     llamafactory: flash_attn
@@ -86,43 +89,50 @@ cudnn_benchmark:
   spellings: {lightning: benchmark}
 liger:
   summary: Triton kernels for norms, rotary positions, gated MLPs and the loss.
+  try: true
   time: 0.85
   memory: 0.6
   devices: accelerator
-  needs: liger-kernel
+  package: liger_kernel
   spellings:
     transformers: use_liger_kernel
     llamafactory: enable_liger_kernel
     axolotl: liger_fused_linear_cross_entropy
 fused_loss:
   summary: The cross-entropy in one kernel, which may take in the output layer.
+  try: true
   time: 0.96
   memory: 0.8
   devices: accelerator
   spellings: {axolotl: cut_cross_entropy, megatron: --cross-entropy-loss-fusion}
 fused_rotary:
   summary: Rotary positions in one kernel.
+  try: true
   time: 0.98
   devices: accelerator
   spellings: {axolotl: liger_rope, megatron: --no-rope-fusion}
 fused_softmax:
   summary: Scale, mask and softmax in one kernel.
+  try: true
   time: 0.97
   devices: accelerator
   needs: attention that is not fused
   spellings: {megatron: --no-masked-softmax-fusion}
 fused_bias_dropout:
   summary: Bias, dropout and the residual sum in one kernel.
+  try: true
   time: 0.99
   devices: accelerator
   spellings: {megatron: --no-bias-dropout-fusion}
 fused_accumulation:
   summary: The weight gradient's product adds straight into the accumulated gradient.
+  try: true
   time: 0.97
   devices: accelerator
   spellings: {megatron: --no-gradient-accumulation-fusion}
 fused_lora:
   summary: An adapter and its frozen layer in one kernel.
+  try: true
   time: 0.85
   memory: 0.9
   devices: accelerator
@@ -130,18 +140,21 @@ fused_lora:
   spellings: {llamafactory: use_unsloth, axolotl: lora_mlp_kernel}
 grouped_experts:
   summary: All experts' products in one grouped kernel.
+  try: true
   time: 0.75
   devices: accelerator
   needs: a mixture of experts
   spellings: {megatron: --moe-grouped-gemm}
 fused_permutation:
   summary: Sort tokens by expert and back in one kernel each.
+  try: true
   time: 0.95
   devices: accelerator
   needs: a mixture of experts
   spellings: {megatron: --moe-permute-fusion}
 fused_router:
   summary: The router's scores, top-k and balancing loss in one kernel.
+  try: true
   time: 0.98
   devices: accelerator
   needs: a mixture of experts

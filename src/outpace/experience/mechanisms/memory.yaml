@@ -26,6 +26,9 @@ accumulation:
     axolotl: gradient_accumulation_steps
 recompute:
   summary: Drop activations in the forward pass, and compute them again in the backward pass.
+  offers:
+    - {names: recompute_granularity, replaces: [full], values: [none, selective]}
+    - {names: recompute_granularity, replaces: [selective], values: [none]}
   names: (use_)?((grad(ient)?|activations?|act)_(checkpoint(ing)?|ckpt|recompute)|checkpoint_activations|recompute(_(activations|granularity))?|checkpointing)
   amounts: {selective: 0.4, full: 1, every_layer: 1}
   time: 1.3
@@ -46,6 +49,7 @@ chunked_loss:
   spellings: {trl: loss_type, axolotl: chunked_cross_entropy}
 offload:
   summary: Keep optimizer state, weights or activations in host memory.
+  offers: [{names: offload_(optimizer|param)_device, replaces: [cpu, nvme], values: [none]}]
   names: (use_)?(cpu_|activation_|optimizer_)?offload(ing)?(_(optimizer|params?|activations))?
   amounts: {cpu: 1, nvme: 1.5}
   time: 1.5
@@ -75,6 +79,7 @@ recomputed_layers:
   spellings: {megatron: --recompute-num-layers}
 activation_offload:
   summary: Saved activations wait in host memory.
+  try: false
   time: 1.1
   memory: 0.65
   devices: accelerator
@@ -85,6 +90,7 @@ activation_offload:
     megatron: --fine-grained-activation-offloading
 weight_offload:
   summary: Weights wait in host memory.
+  try: false
   time: 1.6
   memory: 0.6
   devices: accelerator

@@ -42,6 +42,10 @@ context_parallel:
     megatron: --context-parallel-size
 zero_stage:
   summary: Shard the optimizer state (1), the gradients too (2), or the weights too (3) over the copies.
+  offers:
+    - {names: zero_stage, replaces: [3], values: [2, 1]}
+    - {names: zero_stage, replaces: [2], values: [1]}
+    - {names: zero_stage, replaces: [1], values: [2]}
   names: zero(_?(stage|level|optimization))?|sharding(_(strategy|stage))?
   amounts: {no_shard: 0, ddp: 0, zero1: 1, zero2: 2, shard_grad_op: 2, zero3: 3, full_shard: 3, fsdp: 3}
   time: 1.04
@@ -89,12 +93,16 @@ shard_group:
     torchtitan: parallelism.data_parallel_shard_degree
 distributed_optimizer:
   summary: Each copy of the model steps only its share of the weights, and holds only that share's state.
+  try: true
   time: 0.99
   memory: 0.7
   ranks: 2
   spellings: {megatron: --use-distributed-optimizer}
 reshard_after_forward:
   summary: Free gathered weights after the forward pass, and gather them again for the backward pass.
+  try: false
+  amounts: {never: 0, default: 1, always: 1}
+  offers: [{replaces: [default, always], values: [never]}]
   time: 1.06
   memory: 0.8
   ranks: 2

@@ -3,7 +3,7 @@
 half_precision:
   summary: Compute in 16 bits.
   names: (use_)?(bf16|amp|autocast|mixed_precision)
-  amounts: {float32: 0, fp32: 0, bfloat16: 1, bf16: 1, float16: 0.95, fp16: 0.95, fp8: 1.3}
+  amounts: {float32: 0, fp32: 0, bfloat16: 1, bf16: 1, float16: 0.95, fp16: 0.95, fp8: 1.3, 32-true: 0, bf16-mixed: 1}
   time: 0.5
   time_on_cpu: 0.9
   memory: 0.75
@@ -11,6 +11,8 @@ half_precision:
   offers:
     - {names: dtype|precision, replaces: [float32], values: [bfloat16]}
     - {names: dtype|precision, replaces: [fp32], values: [bf16]}
+    - {names: precision, replaces: [32-true], values: [bf16-mixed]}
+    - {names: mixed_precision, replaces: ["no"], values: [bf16]}
   level: precision
   spellings:
     transformers: bf16

@@ -3,10 +3,33 @@
 from collections.abc import Callable, Iterable
 
 from outpace.job.facts import Facts, Option
-from outpace.job.stacks import configs, constants, environment, parsers, trainer, written
+from outpace.job.stacks import (
+    accelerate,
+    axolotl,
+    configs,
+    constants,
+    deepspeed,
+    environment,
+    hydra,
+    lightning,
+    llamafactory,
+    megatron,
+    parsers,
+    trainer,
+    tyro,
+    written,
+)
 
 STACKS: tuple[Callable[[Facts], Iterable[Option]], ...] = (
+    megatron.options,
+    tyro.options,
+    axolotl.options,
+    llamafactory.options,
     trainer.options,
+    deepspeed.options,
+    hydra.options,
+    lightning.options,
+    accelerate.options,
     parsers.given_options,
     constants.options,
     written.options,

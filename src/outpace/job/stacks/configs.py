@@ -12,11 +12,16 @@ _NOT_TRAINING = re.compile(r"(^|\.)(eval|evaluation|val|validation|test)\.")
 def options(facts: Facts) -> Iterator[Option]:
     for file, keys in facts.configs.items():
         for key, value in keys.items():
-            name = plain_name(key)
-            if name in ("enable", "enabled") and "." in key:  # compile.enable
-                name = plain_name(key.rpartition(".")[0])
-            if not _NOT_TRAINING.search(key):
+            if name := name_of(key):
                 yield Option(name, _plain(value), {"file": file, "key": key})
+
+
+def name_of(key: str) -> str | None:
+    """None for a key that is not about training."""
+    name = plain_name(key)
+    if name in ("enable", "enabled") and "." in key:  # compile.enable
+        name = plain_name(key.rpartition(".")[0])
+    return None if _NOT_TRAINING.search(key) else name
 
 
 def _plain(value: object) -> object:

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable
 
+from outpace import clock
 from outpace.errors import OutpaceError
 from outpace.job.command import Command
 from outpace.job.patch import Texts
@@ -74,9 +75,9 @@ class Model:
             raise (TooLong if failure.kind == "too_long" else NoAnswer)(redact(str(failure))) from None
 
     def _attempt(self, prompt: str, files: Texts, most_tokens: int, attempts: int) -> Answer:
-        started = time.monotonic()
+        started = clock.now()
         for attempt in range(1, attempts + 1):
-            seconds = min(self._options.timeout_seconds, self.deadline - time.monotonic())
+            seconds = min(self._options.timeout_seconds, self.deadline - clock.now())
             if seconds <= 0:
                 break
             try:
@@ -86,8 +87,8 @@ class Model:
                     most_tokens = self._reply_tokens = max(most_tokens // 4, min(most_tokens, _SHORTEST_ANSWER_TOKENS))
                 wait = max(failure.wait_seconds, _FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * random.uniform(0.7, 1))
                 hopeless = failure.kind in ("lasting", "too_long") or wait > _LONGEST_WAIT_SECONDS
-                hopeless |= attempt > 1 and time.monotonic() - started > _LONGEST_WAIT_SECONDS + seconds
-                if hopeless or attempt == attempts or time.monotonic() + wait > self.deadline:
+                hopeless |= attempt > 1 and clock.now() - started > _LONGEST_WAIT_SECONDS + seconds
+                if hopeless or attempt == attempts or clock.now() + wait > self.deadline:
                     raise
                 time.sleep(wait)
         raise Failure("passing", "the time ran out")

@@ -120,7 +120,9 @@ def precision(case: Case) -> Finding:
         return Finding("pass", change) if allowed else Finding("fail", f"{change}; `--allow precision` permits that")
     if case.terms.allow == "bitwise" and not is_bitwise(case.real):
         return Finding("fail", "the numbers are not identical, which `--allow bitwise` asks for")
-    return Finding("pass", f"both use {', '.join(ours)}")
+    before, after = (", ".join(audit.ranks[0].attention_kernels) for audit in (case.real.baseline, case.real.candidate))
+    kernels = f"; SDPA may use {after}" * bool(after) + f", and in the baseline {before}" * (before != after)
+    return Finding("pass", f"both use {', '.join(ours)}{kernels}")
 
 
 def replicas(case: Case) -> Finding:

@@ -33,8 +33,9 @@ def reproduces(case: Case) -> Finding:
     runs = case.real
     for side, audit in (("baseline", runs.baseline), ("candidate", runs.candidate)):
         for pair in case.pairs:
-            for rank, samples in zip(audit.ranks, getattr(pair, side).samples, strict=True):
-                if number := first_sample_departure([*rank.updates], samples, runs):
+            audited = audit.samples_by_process or [[*rank.updates] for rank in audit.ranks]
+            for known, samples in zip(audited, getattr(pair, side).samples, strict=True):
+                if number := first_sample_departure(known, samples, runs):
                     detail = f"from update {number}, the {side} computes other values when timed than when audited"
                     return Finding("fail", detail, number)
     timed = count(2 * len(case.pairs), "timed run")

@@ -10,18 +10,19 @@ from outpace.job.variant import Variant
 from outpace.redaction import redact
 from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
+from outpace.run.place import Place
 from outpace.run.spawn import Mode
-from outpace.run.workspace import Workspace
 from outpace.verify import precision
 from outpace.verify.evidence import Audit, Machine, Rank, Rehearsal
+from outpace.verify.pipelines import joined
 from outpace.workloads.training.plan import FEWEST_UPDATES, Plan
 
 _REHEARSED_UPDATES, _RESUMED_UPDATES = 5, 2
 
 
-def describe(workspace: Workspace, variant: Variant, limits: Limits) -> Description:
+def describe(place: Place, variant: Variant, limits: Limits) -> Description:
     """Run to the first update, and ask the job what it accepts."""
-    with Launch(workspace, variant, Mode(audit=True, describe=True), limits) as launch:
+    with Launch(place, variant, Mode(audit=True, describe=True), limits) as launch:
         launch.advance(1)
         first = launch.ranks[0]
         batch = first.updates[0]["batch"]
@@ -29,9 +30,9 @@ def describe(workspace: Workspace, variant: Variant, limits: Limits) -> Descript
         return Description.model_validate({**first.facts, **first.description, **seen})
 
 
-def audit_baseline(workspace: Workspace, variant: Variant, limits: Limits, updates: int | None) -> tuple[Audit, Plan]:
+def audit_baseline(place: Place, variant: Variant, limits: Limits, updates: int | None) -> tuple[Audit, Plan]:
     """The first audit also finds out how long an update takes, and so how many to make."""
-    with Launch(workspace, variant, Mode(audit=True), limits) as launch:
+    with Launch(place, variant, Mode(audit=True), limits) as launch:
         launch.advance(1)
         launch.advance(2)
         audited_seconds = launch.advance(FEWEST_UPDATES).seconds / (FEWEST_UPDATES - 2)
@@ -41,18 +42,18 @@ def audit_baseline(workspace: Workspace, variant: Variant, limits: Limits, updat
         # One update more shows whether the job ends here. If it does, what it does at its end is evidence too.
         beyond = audit if launch.update < plan.updates else _as_far_as_it_goes(launch, audit, plan.updates + 1)
         if beyond.length > plan.updates:
-            return audit, plan
-        return beyond, Plan.of(audit, audited_seconds, beyond.length).model_copy(update={"whole": True})
+            return joined(audit), plan
+        return joined(beyond), Plan.of(audit, audited_seconds, beyond.length).model_copy(update={"whole": True})
 
 
-def audit(workspace: Workspace, variant: Variant, limits: Limits, mode: Mode, plan: Plan, profile: bool) -> Audit:
-    with Launch(workspace, variant, mode, limits) as launch:
+def audit(place: Place, variant: Variant, limits: Limits, mode: Mode, plan: Plan, profile: bool) -> Audit:
+    with Launch(place, variant, mode, limits) as launch:
         to_the_end = plan.whole and not mode.perturbation
         found = _as_far_as_it_goes(launch, _collect(launch, 1), plan.updates + to_the_end)
         if profile and launch.update == plan.updates:
             with contextlib.suppress(LaunchFailed):
                 _count_operations(launch, found, variant, plan)
-        return found
+        return joined(found)
 
 
 def _count_operations(launch: Launch, found: Audit, variant: Variant, plan: Plan) -> None:
@@ -66,8 +67,8 @@ def _count_operations(launch: Launch, found: Audit, variant: Variant, plan: Plan
     found.update_flops = sum(rank.updates[-1]["flops"] for rank in launch.ranks)
 
 
-def rehearse(workspace: Workspace, variant: Variant, limits: Limits, mode: Mode, resume_words: str) -> Rehearsal:
-    with Launch(workspace, variant, replace(mode, rehearse=True), limits) as launch:
+def rehearse(place: Place, variant: Variant, limits: Limits, mode: Mode, resume_words: str) -> Rehearsal:
+    with Launch(place, variant, replace(mode, rehearse=True), limits) as launch:
         early = _attempt(launch, _REHEARSED_UPDATES)
         saves = [save for batch in early.all_batches() for save in batch.saves]
         if not saves:
@@ -79,14 +80,14 @@ def rehearse(workspace: Workspace, variant: Variant, limits: Limits, mode: Mode,
         return Rehearsal(early=early, resumed=_attempt(launch, _RESUMED_UPDATES))
 
 
-def failure_of_tests(workspace: Workspace, variant: Variant, limits: Limits, tests: str) -> str | None:
+def failure_of_tests(place: Place, variant: Variant, limits: Limits, tests: str) -> str | None:
     command = Command.from_text(tests)
     command = command.model_copy(update={"environment": variant.command.environment | command.environment})
     try:
-        with Launch(workspace, replace(variant, command=command), Mode(observe=False), limits) as launch:
+        with Launch(place, replace(variant, command=command), Mode(observe=False), limits) as launch:
             launch.advance(1)  # with no probe there is no gate, so this waits for the end
     except LaunchFailed as failure:
-        if failure.cause == "out_of_time":
+        if failure.cause in ("out_of_time", "lost"):
             raise
         last_line = failure.output.rpartition("\n")[2]
         return None if failure.cause == "ended" else redact(f"{failure.summary} ({last_line})")
@@ -95,9 +96,9 @@ def failure_of_tests(workspace: Workspace, variant: Variant, limits: Limits, tes
 
 def _attempt(launch: Launch, updates: int) -> Audit:
     try:
-        return _as_far_as_it_goes(launch, _collect(launch, 1), updates)
+        return joined(_as_far_as_it_goes(launch, _collect(launch, 1), updates))
     except LaunchFailed as failure:
-        if failure.cause == "out_of_time":
+        if failure.cause in ("out_of_time", "lost"):
             raise
         return Audit(failure=failure.summary)
 
@@ -121,10 +122,10 @@ def _collect(launch: Launch, updates: int) -> Audit:
     for until in (1, updates):
         if until > launch.update:
             launch.advance(until)
-    answers = launch.ask("collect")
+    answers, uuids = launch.ask("collect"), {rank.facts["uuid"] for rank in launch.ranks}
     return Audit(
         ranks=[Rank.model_validate({**a, "updates": r.updates}) for r, a in zip(launch.ranks, answers, strict=True)],
-        machine=Machine.model_validate(launch.ranks[0].facts),
+        machine=Machine.model_validate({**launch.ranks[0].facts, "gpus": sorted(filter(None, uuids))}),
         peak_bytes=max(answer["peak_bytes"] for answer in answers),
         sources=launch.sources(),
         installed_elsewhere=launch.ranks[0].facts["installed_elsewhere"],

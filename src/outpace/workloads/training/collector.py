@@ -12,10 +12,11 @@ from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Limits
+from outpace.run.place import Place
 from outpace.run.spawn import Mode
 from outpace.units import parse_seconds
 from outpace.verify import timing
-from outpace.verify.evidence import Audit, Pair, Tests
+from outpace.verify.evidence import Audit, Pair, Tests, Timed
 from outpace.workloads.context import Context
 from outpace.workloads.training import audits
 from outpace.workloads.training.dossier import Archive, Exhibit
@@ -30,19 +31,20 @@ class Collector:
     def __init__(self, context: Context, job: Job, baseline: Variant, updates: int | None) -> None:
         self.archive = Archive(context.run)
         self._context = context
-        self._workspace = context.workspace
         self._job = job
         self._baseline = baseline
         self._updates = updates
-        self._limits = Limits(parse_seconds(job.timeout), context.deadline)
+
+    @property
+    def _place(self) -> Place:
+        return self._context.places.current
+
+    @property
+    def _limits(self) -> Limits:
+        return Limits(parse_seconds(self._job.timeout), self._context.deadline, self._context.workspace.closing)
 
     def _once(self, name: str, key: str, purpose: str, activity: str, launch: Callable[[], BaseModel]) -> Exhibit:
-        if not self.archive.exhibit(name, key):
-            self._context.progress.doing(activity)
-            with self._context.spending(purpose) as cost:
-                record = launch()
-                cost.failed = isinstance(record, Audit) and bool(record.failure)
-            self._context.run.put(name, record, key)
+        self._context.once(name, key, purpose, activity, launch)
         exhibit = self.archive.exhibit(name, key)
         assert exhibit is not None
         return exhibit
@@ -53,30 +55,37 @@ class Collector:
     @cached_property
     def plan(self) -> Plan:
         def launch() -> Plan:
-            audit, plan = audits.audit_baseline(self._workspace, self._baseline, self._limits, self._updates)
+            audit, plan = audits.audit_baseline(self._place, self._baseline, self._limits, self._updates)
+            assert audit.machine is not None
+            self._context.places.note_gpus(audit.machine.gpus)
+            audit.machine.hardware = self._place.survey().hardware
             self._context.run.put("audit", audit, _key(self._baseline, Mode(audit=True)))
             return plan
 
-        return self.archive.read(self._once("plan", "", "audit", "auditing the baseline", launch), Plan)
+        plan = self.archive.read(self._once("plan", "", "audit", "auditing the baseline", launch), Plan)
+        machine = self._context.run.require("audit", Audit, _key(self._baseline, Mode(audit=True))).machine
+        assert machine is not None
+        self._context.use_devices(machine.gpus, 0 if machine.device == "cpu" else machine.ranks)
+        return plan
 
     def plan_for(self, candidate: Variant) -> Plan:
         return self.plan.for_queue(self.archive.read(self.audit(candidate), Audit))
 
     @property
     def profiles(self) -> Profiles:
-        return Profiles(self._workspace, self._limits)
+        return Profiles(self._place, self._limits, self._context.workspace.new_request().scratch)
 
     def sealed_start(self) -> Exhibit:
         def launch() -> Audit:
             try:
-                audits.describe(self._workspace, replace(self._baseline, sealed=True), self._limits)
+                audits.describe(self._place, replace(self._baseline, sealed=True), self._limits)
             except LaunchFailed as failure:
-                if failure.cause == "out_of_time":
+                if failure.cause in ("out_of_time", "lost"):
                     raise
                 return Audit(failure=failure.summary)
             return Audit()
 
-        return self._once("sealed", self._workspace.isolation, "audit", "starting the baseline sealed", launch)
+        return self._once("sealed", self._context.workspace.isolation, "audit", "starting the baseline sealed", launch)
 
     def audit(
         self, variant: Variant, perturbation: float = 0.0, fixed_random: bool = False, profile: bool = False
@@ -85,7 +94,7 @@ class Collector:
 
         def launch() -> Audit:
             try:
-                return audits.audit(self._workspace, variant, self._limits, mode, plan, profile)
+                return audits.audit(self._place, variant, self._limits, mode, plan, profile)
             except LaunchFailed as failure:
                 if variant.key == self._baseline.key or failure.cause in ("out_of_time", "missing"):
                     raise
@@ -105,42 +114,58 @@ class Collector:
             _key(variant, mode),
             "rehearsal",
             f"making {self._whose(variant)} evaluate, save and resume",
-            lambda: audits.rehearse(self._workspace, variant, limits, mode, self._job.resume),
+            lambda: audits.rehearse(self._place, variant, limits, mode, self._job.resume),
         )
 
     def tests(self, candidate: Variant) -> Exhibit:
         def launch() -> Tests:
-            ours = audits.failure_of_tests(self._workspace, candidate, self._limits, self._job.tests)
-            theirs = ours and audits.failure_of_tests(self._workspace, self._baseline, self._limits, self._job.tests)
+            ours = audits.failure_of_tests(self._place, candidate, self._limits, self._job.tests)
+            theirs = ours and audits.failure_of_tests(self._place, self._baseline, self._limits, self._job.tests)
             return Tests(candidate_failure=ours, baseline_failure=theirs)
 
         return self._once("tests", candidate.key, "tests", "running your tests", launch)
 
-    def pair_of_baselines(self, sealed: bool = False) -> Exhibit:
-        pairing, again = Pairing(self._workspace, self._limits, self.plan), replace(self._baseline, sealed=sealed)
-        key, activity = "sealed" if sealed else "doctor", "timing the baseline against itself"
-        return self._once("pair", key, "doctor", activity, lambda: self._pair(pairing, again, False))
+    def pair_of_baselines(self) -> Exhibit:
+        def launch() -> Pair:
+            return self._pair(Pairing(self._place, self._limits, self.plan), self._baseline, False)
+
+        return self._once("pair", "doctor", "doctor", "timing the baseline against itself", launch)
+
+    def _baseline_here(self, candidate: Variant) -> Timed:
+        """As it ran on the very nodes and GPUs that this thread's trial gets."""
+        doctors, place = self.archive.read(self.pair_of_baselines(), Pair).baseline, self._place
+        if doctors.place == place.name and not candidate.sealed:
+            return doctors
+        key, pairing = f"{place.name}/{candidate.sealed}", Pairing(place, self._limits, self.plan)
+        exhibit = self._once(
+            "timed", key, "doctor", "timing the baseline", lambda: pairing.alone(self._beside(candidate))
+        )
+        return self.archive.read(exhibit, Timed)
 
     def _beside(self, candidate: Variant) -> Variant:
         """A seal may take work away, such as posting metrics, and that must not pass for the patch's gain."""
         return replace(self._baseline, sealed=candidate.sealed)
 
     def screening_pair(self, candidate: Variant, lead: float, cap_bytes: int | None, deadline: float) -> Pair:
-        """Interleaved with the baseline, or else run alone and set beside the doctor's run of it."""
-        earlier = self.archive.read(self.pair_of_baselines(candidate.sealed and not self._interleaves), Pair)
-        screen = Screen(candidate, lead, cap_bytes if self._on_cpu else None)
-        pairing = Pairing(self._workspace, replace(self._limits, deadline=deadline), self.plan, screen, True)
+        """Interleaved with the baseline, or else run alone and set beside an earlier run of it at the same place."""
+        mode = Mode(memory_limit_bytes=cap_bytes) if self._on_cpu else Mode(device_limit_bytes=cap_bytes)
+        limits = replace(self._limits, deadline=min(deadline, self._context.deadline))
+        pairing = Pairing(self._place, limits, self.plan, Screen(candidate, lead, mode), True)
+        earlier = None if self._interleaves else self._baseline_here(candidate)
         with self._context.spending("trial"):
-            if self._interleaves:
+            if earlier is None:
                 return pairing.interleaved(self._beside(candidate), candidate, random.random() < 0.5)
-            timed = pairing.alone(candidate, timing.update_seconds(earlier, earlier.baseline))
-            return earlier.model_copy(update={"candidate": timed, "interleaved": False})
+            pair = Pair(baseline=earlier, candidate=earlier, candidate_first=False, interleaved=False)
+            pair.candidate = pairing.alone(candidate, timing.update_seconds(pair, earlier))
+            if pair.candidate.place != earlier.place:
+                raise LaunchFailed("lost", "moved to other nodes")
+            return pair
 
     def confirming_pair(self, candidate: Variant, earlier: list[Pair]) -> Exhibit:
         # Random blocks of AB BA: launch order has an effect of its own, and drift cancels within a block.
         first = not earlier[-1].candidate_first if len(earlier) % 2 else random.random() < 0.5
         # The first pair measures start-up, and the others save its time.
-        pairing = Pairing(self._workspace, self._limits, self.plan_for(candidate), start_together=bool(earlier))
+        pairing = Pairing(self._place, self._limits, self.plan_for(candidate), start_together=bool(earlier))
         number = len(earlier) + 1
         key, activity = f"{candidate.key}/{number}", f"timing fresh pair {number}"
         return self._once("pair", key, "confirmation", activity, lambda: self._pair(pairing, candidate, first))
@@ -157,14 +182,14 @@ class Collector:
         audit = self.archive.read(self.audit(self._baseline), Audit)
         assert audit.machine is not None
         fits = 3 * audit.peak_bytes * audit.machine.ranks < psutil.virtual_memory().available
-        return self._on_cpu and fits and (earlier is None or earlier.interleaved)
+        return self._on_cpu and fits and self._context.places.is_local and (earlier is None or earlier.interleaved)
 
     def _pair(self, pairing: Pairing, candidate: Variant, candidate_first: bool) -> Pair:
         if self._interleaves:
             try:
                 return pairing.interleaved(self._beside(candidate), candidate, candidate_first)
             except LaunchFailed as failure:
-                if failure.cause == "out_of_time":
+                if failure.cause in ("out_of_time", "lost"):
                     raise
                 self._interleaves = False  # two of them may not live at once: a fixed port, say
         return pairing.in_sequence(self._beside(candidate), candidate, candidate_first)

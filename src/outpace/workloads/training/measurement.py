@@ -25,6 +25,7 @@ def measure(case: Case, plan: Plan, slowest_start_seconds: float) -> Measurement
     extra = max(0.0, (slowest_start_seconds if filled_caches else starts[1]) - starts[0])
     if extra < _START_UP_NOISE * starts[0]:
         extra = 0.0
+    reserved = [max(timed.reserved_bytes for _, timed in side) for side in sides]
     return Measurement(
         pair_speedups=[timing.pair_speedup(pair) for pair in pairs],
         window_updates=plan.window,
@@ -33,6 +34,8 @@ def measure(case: Case, plan: Plan, slowest_start_seconds: float) -> Measurement
         startup_seconds=(starts[0], starts[1]),
         first_startup_seconds=slowest_start_seconds if filled_caches else None,
         peak_bytes=(max(p.baseline.peak_bytes for p in pairs), max(p.candidate.peak_bytes for p in pairs)),
+        reserved_bytes=(reserved[0], reserved[1]) if any(reserved) else None,
+        tenants=sorted({tenant for side in sides for _, timed in side for tenant in timed.tenants}),
         phase_shares=(phase_shares(runs.baseline, plan.warmup), phase_shares(runs.candidate, plan.warmup)),
         break_even_updates=math.ceil(extra / (before - after)) if after < before else None,
     )

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from outpace.job.variant import Variant
 from outpace.run.launch import Launch, Limits
+from outpace.run.place import Place
 from outpace.run.spawn import Mode
-from outpace.run.workspace import Workspace
 from outpace.verify.evidence import Pair, Sample, Timed, Turn
 from outpace.workloads.training.plan import Plan
 
 _HOPELESS = 1.35
 _PEEK_UPDATES = 3
+_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class Screen:
 
     candidate: Variant
     lead: float
-    memory_limit_bytes: int | None
+    mode: Mode
+    """The candidate's, which may hold it to the memory cap."""
 
     def is_hopeless(self, turns: list[Turn], baseline_update_seconds: list[float]) -> bool:
         behind = (
@@ -58,6 +60,7 @@ class _Side:
             startup_seconds=self._startup_seconds,
             turns=self.turns,
             peak_bytes=max(answer["peak_bytes"] for answer in answers),
+            reserved_bytes=max(answer["reserved_bytes"] for answer in answers),
             replaced_clocks=sorted({name for answer in answers for name in answer["replaced_clocks"]}),
             samples=[[Sample.model_validate(update) for update in rank.updates] for rank in self.launch.ranks],
         )
@@ -65,13 +68,14 @@ class _Side:
 
 @dataclass(frozen=True)
 class Pairing:
-    workspace: Workspace
+    place: Place
     limits: Limits
     plan: Plan
     screen: Screen | None = None
     start_together: bool = False
 
     def alone(self, variant: Variant, baseline_update_seconds: float = 0.0) -> Timed:
+        tenants = self.place.survey().tenants
         with self._launch(variant) as launch:
             side = _Side(launch)
             side.warm_up(self.plan.warmup)
@@ -82,11 +86,15 @@ class Pairing:
                 side.take_turn(until)
                 if self.screen and self.screen.is_hopeless(side.turns, [baseline_update_seconds] * len(side.turns)):
                     break
-            return side.finish()
+            return side.finish().model_copy(update={"place": self.place.name, "tenants": tenants})
 
     def in_sequence(self, baseline: Variant, candidate: Variant, candidate_first: bool) -> Pair:
         order = [candidate, baseline] if candidate_first else [baseline, candidate]
-        return _pair([self.alone(variant) for variant in order], candidate_first, interleaved=False)
+        for _ in range(_ATTEMPTS):
+            sides = [self.alone(variant) for variant in order]
+            if sides[0].tenants == sides[1].tenants:  # or another job came or went, and slowed one side only
+                break
+        return _pair(sides, candidate_first, interleaved=False)
 
     def interleaved(self, baseline: Variant, candidate: Variant, candidate_first: bool) -> Pair:
         """Both are alive, and take short turns while the other is frozen, so they meet the same noise."""
@@ -113,8 +121,8 @@ class Pairing:
             return pair.model_copy(update={"started_together": self.start_together})
 
     def _launch(self, variant: Variant) -> Launch:
-        limit = self.screen.memory_limit_bytes if self.screen and variant.key == self.screen.candidate.key else None
-        return Launch(self.workspace, variant, Mode(memory_limit_bytes=limit), self.limits)
+        mode = self.screen.mode if self.screen and variant.key == self.screen.candidate.key else Mode()
+        return Launch(self.place, variant, mode, self.limits)
 
 
 def _pair(in_order: list[Timed], candidate_first: bool, interleaved: bool) -> Pair:

@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,36 +15,37 @@ from outpace.job.variant import Variant
 from outpace.redaction import redact
 from outpace.run.launch import Launch, Limits
 from outpace.run.listener import Event
+from outpace.run.place import Place
 from outpace.run.spawn import Mode
 from outpace.run.spy import Spy
-from outpace.run.workspace import Workspace
 from outpace.verify.evidence import Audit
 
+_TRACE = "outpace-trace.json"
 _SAMPLED_SECONDS, _TIMED_SECONDS, _MOST_TIMED = 1.5, 0.2, 5
 
 
 @dataclass(frozen=True)
 class Profiles:
-    workspace: Workspace
+    place: Place
     limits: Limits
+    scratch: Path
 
     def record(self, variant: Variant, audit: Audit, warmup: int, trace: Path | None) -> Recording:
         assert audit.machine is not None
         warmup, sampled, timed, followed = _looks(audit, warmup)
-        with Launch(self.workspace, variant, Mode(profile=True), self.limits) as launch:
+        with Launch(self.place, variant, Mode(profile=True), self.limits) as launch:
             launch.advance(1)
             early_output = launch.output()
             launch.advance(warmup)
             update_seconds, stacks, spied = self._sample(launch, sampled)
-            written = launch.temporary_folder / "outpace-trace.json"
-            operators = _watch(launch, "operators", timed, trace=trace and str(written))["operators"]
+            operators = _watch(launch, "operators", timed, trace=trace and _TRACE)["operators"]
             sites = Sites.model_validate(launch.ask("sites")[0])
             output = f"{early_output}\n{launch.output()}"
             # Last, since a compiled model may stay uncompiled after it.
             flows = [Dataflow.model_validate(_watch(launch, "dataflow")) for _ in range(followed)]
-            if trace and written.is_file() and not written.is_symlink():
+            if trace and (written := launch.read(_TRACE)):
                 trace.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(written, trace)
+                trace.write_bytes(written)
         return Recording(
             on_cpu=audit.machine.device == "cpu",
             update_seconds=update_seconds,
@@ -63,7 +63,7 @@ class Profiles:
         )
 
     def _sample(self, launch: Launch, updates: int) -> tuple[float, Stacks, bool]:
-        spy = Spy(launch.ranks[0].connection.process_id, self.workspace.new_request().scratch / "spy")
+        spy = Spy(launch.ranks[0].connection.process_id, self.scratch / "spy")
         try:
             launch.ask("stacks")
             seconds = launch.advance(launch.update + updates).seconds / updates
@@ -83,7 +83,7 @@ class Profiles:
         """Hooks on every module would break a compiled graph, so nothing is compiled."""
         environment = {**variant.command.environment, "TORCHDYNAMO_DISABLE": "1"}
         eager = replace(variant, command=variant.command.model_copy(update={"environment": environment}))
-        with Launch(self.workspace, eager, Mode(profile=True, trace_modules=update == 1), self.limits) as launch:
+        with Launch(self.place, eager, Mode(profile=True, trace_modules=update == 1), self.limits) as launch:
             launch.advance(1)
             if update > 2:
                 launch.advance(update - 1)
@@ -91,7 +91,7 @@ class Profiles:
         return [Mark.model_validate(mark) for mark in answer["marks"]]
 
     def microbenchmark(self, variant: Variant, module: str) -> Microbenchmark:
-        with Launch(self.workspace, variant, Mode(profile=True), self.limits) as launch:
+        with Launch(self.place, variant, Mode(profile=True), self.limits) as launch:
             launch.advance(1)
             answer = _watch(launch, "microbenchmark", module=module.replace("*", "0"))
         if "modules" in answer:

@@ -1,11 +1,11 @@
 """A training job under judgement: asks for the evidence that a verdict needs, and no more."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from outpace import clock
 from outpace.diagnose.departure import first_departure
 from outpace.diagnose.diagnosis import Diagnosis, diagnose
 from outpace.diagnose.finding import Finding
@@ -21,7 +21,7 @@ from outpace.verify.case import Case, Runs, Terms
 from outpace.verify.checks import execution, numerics, workload
 from outpace.verify.evidence import Audit, Pair, Sample
 from outpace.verify.verdict import Verdict
-from outpace.workloads.context import Context
+from outpace.workloads.context import Context, despite_lost_nodes
 from outpace.workloads.seam import Confirmation, Screening
 from outpace.workloads.training import measurement, touches
 from outpace.workloads.training.collector import Collector
@@ -68,7 +68,7 @@ class Training:
         references = [pair.baseline.samples[0], *self._verified_samples]
         looks_same = any(tolerance.first_sample_departure(known, samples, runs) is None for known in references)
         looks_same &= self._options.allow != "bitwise"
-        return Screening(timing.pair_speedup(pair), pair.candidate.peak_bytes, looks_same)
+        return Screening(timing.pair_speedup(pair), pair.candidate.peak_bytes, looks_same, pair.candidate.place)
 
     def verify(self, candidate: Variant) -> Verdict:
         terms = self._terms(candidate).model_copy(update={"touches_evaluation": False, "touches_checkpoints": False})
@@ -107,9 +107,9 @@ class Training:
                 needed = min(look for look in timing.LOOKS if look > len(pairs)) - len(pairs)
                 if len(pairs) in timing.LOOKS and needed * pair_seconds > self._context.seconds_left:
                     break
-                started = time.monotonic()
+                started = clock.now()
                 dossier.pairs.append(self._collector.confirming_pair(candidate, pairs))
-                pair_seconds = time.monotonic() - started
+                pair_seconds = clock.now() - started
                 pairs.append(self._archive.read(dossier.pairs[-1], Pair))
                 speedups.append(timing.pair_speedup(pairs[-1]))
                 self._context.progress.done(f"pair {len(pairs)}: {speedups[-1]:.3f}x")
@@ -127,7 +127,8 @@ class Training:
         if audit.failure or audit.length < FEWEST_UPDATES:
             raise LaunchFailed("crashed", audit.failure or f"ended after {count(audit.length, 'update')}")
         with self._looking("profiling"):
-            seen = self._collector.profiles.record(subject, audit, self._collector.plan_for(subject).warmup, trace)
+            warmup = self._collector.plan_for(subject).warmup
+            seen = despite_lost_nodes(lambda: self._collector.profiles.record(subject, audit, warmup, trace))
         return profile_of(seen), scene_of(seen, audit)
 
     def microbenchmark(self, subject: Variant, module: str) -> Microbenchmark:

@@ -1,0 +1,99 @@
+"""What a command asks of Slurm, and what it runs once it has that."""
+
+import math
+import os
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from outpace.errors import OutpaceError
+from outpace.job import layout, shell, slurm
+from outpace.job.command import Command
+
+# These say how a job is started and logged, not what it runs on.
+_NOT_RESOURCES = re.compile(
+    r"(task-)?(pro|epi)log|bcast.*|begin|chdir|cpu-bind|deadline|dependency|disable-status|error|exact|export|hold"
+    "|immediate|input|jobid|kill-on-bad-exit|label|mail-.*|mpi|no-kill|(no-)?requeue|open-mode|output|overlap|parsable"
+    "|preserve-env|pty|quiet|quit-on-interrupt|resv-ports|signal|threads|time-min|unbuffered|verbose|wait|whole|wrap"
+)
+_REFUSED = {
+    r"array": "Name one member's arguments yourself, and leave --array out.",
+    r"container.*": "The probe cannot enter a container. Install Outpace in it, and run it there.",
+    r"multi-prog|het-group|clusters": "Leave that option out.",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    resources: slurm.Options
+    variables: dict[str, str]
+    """Those that `sbatch --export` sets."""
+    held_job: str | None
+    """An allocation that the user has already."""
+
+    @property
+    def nodes(self) -> int:
+        return slurm.number(self.resources["nodes"]) or 1
+
+
+def request_of(project: Path, command: Command) -> Request | None:
+    """None for a command that does not go through Slurm."""
+    program, options, start = slurm.split(command.words)
+    script = layout.script_text(project, command)
+    steps = [slurm.read(words, "srun")[0] for words in shell.calls(script, slurm.SRUN)]
+    if program is None and not steps:
+        return None
+    if program == "sbatch":
+        options = _of_batch(project, command, options, start)
+    _refuse_unsupported([options, *steps])
+    held = None if program == "sbatch" else options.get("jobid") or os.environ.get("SLURM_JOB_ID")
+    if program is None and not held:
+        options = max(steps, key=lambda step: slurm.number(step.get("nodes")) or 1)
+        if any("$" in str(value) for name, value in options.items() if not _NOT_RESOURCES.fullmatch(name)):
+            raise OutpaceError(
+                "The script's srun takes its resources from variables, so Outpace cannot ask for them.",
+                "Run Outpace inside `salloc`, or give it `sbatch --nodes N ... SCRIPT`.",
+            )
+    resources = {name: value for name, value in options.items() if not _NOT_RESOURCES.fullmatch(name)}
+    exported = slurm.exported(options) if program == "sbatch" else {}
+    return Request({"nodes": str(_nodes(options))} | resources, exported, str(held) if held else None)
+
+
+def _of_batch(project: Path, command: Command, options: slurm.Options, start: int) -> slurm.Options:
+    name = layout.wrapped_script(project, command)
+    if name is None and "wrap" not in options:
+        named = " ".join(command.words[start : start + 1]) or "No script"
+        raise OutpaceError(f"{named}: sbatch needs a script inside this folder.", "Run Outpace where the script is.")
+    try:
+        options = slurm.directives(layout.read_text(project / name) if name else "") | options
+    except ValueError as error:
+        raise OutpaceError(f"An #SBATCH line of {name} cannot be read: {error}.", "Check its quotes.") from None
+    if (project / str(options.get("chdir", "."))).resolve() != project:
+        raise OutpaceError(f"The job starts in {options['chdir']}.", "Run Outpace there, or leave --chdir out.")
+    return options
+
+
+def _refuse_unsupported(found: list[slurm.Options]) -> None:
+    for pattern, next_step in _REFUSED.items():
+        if name := next((name for options in found for name in options if re.fullmatch(pattern, name)), None):
+            raise OutpaceError(f"Outpace cannot run a job with Slurm's --{name}.", next_step)
+
+
+def _nodes(options: slurm.Options) -> int:
+    for whole, each in (("ntasks", "ntasks-per-node"), ("gpus", "gpus-per-node")):
+        if (total := slurm.number(options.get(whole))) and (share := slurm.number(options.get(each))):
+            return math.ceil(total / share)
+    return 1
+
+
+def on_the_first_node(project: Path, command: Command) -> list[str]:
+    """The words that Slurm would run, once `sbatch` had its allocation."""
+    program, options, start = slurm.split(command.words)
+    words = list(command.words[start:] if program == "sbatch" else command.words)
+    if program != "sbatch":
+        return words
+    if "wrap" in options:
+        return ["sh", "-c", str(options["wrap"])]
+    first_line = layout.script_text(project, command).partition("\n")[0]
+    return [*(shlex.split(first_line[2:]) if first_line.startswith("#!") else ["bash"]), *words]

@@ -1,0 +1,28 @@
+"""axolotl: one YAML file, from which it builds a Trainer under other names."""
+
+from collections.abc import Iterator
+
+from outpace.job.facts import Facts, Option
+from outpace.job.stacks import configs, written
+
+_DEFAULTS = {"torch_compile": False, "tf32": False, "dataloader_pin_memory": True}
+_FUSED_LORA = "lora_mlp_kernel"
+
+
+def options(facts: Facts) -> Iterator[Option]:
+    known = facts.description.frameworks.get("axolotl")
+    file = next((name for name, keys in facts.configs.items() if {"base_model", "sequence_len"} <= keys.keys()), None)
+    if file is None:
+        return
+    keys = facts.configs[file]
+    defaults = _DEFAULTS | ({_FUSED_LORA: False} if keys.get("adapter") and not keys.get("lora_dropout") else {})
+    yield from written.options(facts)
+    if keys.get("optimizer") == "adamw_torch":
+        yield Option("optim", "adamw_torch", {"file": file, "key": "optimizer"})
+    yield from (
+        option for option in configs.options(facts) if option.passed["file"] == file and option.value is not None
+    )
+    for name, default in defaults.items():
+        if known is None or name in known:
+            yield Option(name, default, {"file": file, "key": name})
+    yield from (Option(name, None, {}) for name in facts.description.trainer)

@@ -1,0 +1,84 @@
+"""DeepSpeed's engine, seen as one optimizer over the model's own parameters.
+
+Under ZeRO the real optimizer holds flat shards and steps once for each group, and the engine clips by itself.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from . import imports, saves
+
+
+class Engine:
+    def __init__(self, engine: Any, optimizer: Any) -> None:
+        self.engine, self.inner = engine, optimizer
+        self._parameters = [list(group["params"]) for group in optimizer.param_groups]
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [{**group, "params": own} for group, own in zip(self.inner.param_groups, self._parameters)]
+
+    @property
+    def rule(self) -> str:
+        """The engine swaps one kernel of Adam for another when the optimizer is offloaded."""
+        name = type(self.inner).__name__
+        if name not in ("FusedAdam", "DeepSpeedCPUAdam"):
+            return name
+        return "AdamW" if getattr(self.inner, "adam_w_mode", False) else "Adam"
+
+    @property
+    def loss_scale(self) -> float:
+        scaler = getattr(self.engine, "torch_autocast_z0_gradscaler", None)
+        return float(scaler.get_scale() if scaler else getattr(self.engine.optimizer, "loss_scale", 1.0))
+
+    @staticmethod
+    def weights(parameter: Any) -> Any:
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        master = safe_get_full_fp32_param(parameter)
+        return parameter if master is None else master
+
+    @staticmethod
+    def gradient(parameter: Any) -> Any:
+        from deepspeed.utils import safe_get_full_grad
+
+        # ZeRO 1 leaves a rank's own gradient in place, of which only its shard is reduced.
+        return parameter.get_full_hp_grad() if hasattr(parameter, "_hp_mapping") else safe_get_full_grad(parameter)
+
+
+running: list[Engine] = []
+
+
+def install(prepare: Callable[[Any], None], before: Callable[[Engine], None], after: Callable[[Engine], None]) -> None:
+    """`prepare` gets the model before the engine copies its weights."""
+    imports.after("deepspeed.runtime.engine", lambda module: _watch(module.DeepSpeedEngine, prepare, before, after))
+
+
+def _watch(kind: Any, prepare: Callable[..., None], before: Callable[..., None], after: Callable[..., None]) -> None:
+    check, step, save = kind._do_optimizer_sanity_check, kind._take_model_step, kind.save_checkpoint
+
+    @functools.wraps(check)
+    def checking(engine: Any, optimizer: Any) -> Any:
+        running.append(Engine(engine, optimizer))
+        prepare(engine.module)
+        return check(engine, optimizer)
+
+    @functools.wraps(step)
+    def stepping(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        seen = next(known for known in running if known.engine is engine)
+        before(seen)
+        result = step(engine, *args, **kwargs)
+        after(seen)
+        return result
+
+    @functools.wraps(save)
+    def saving(engine: Any, save_dir: Any, *args: Any, **kwargs: Any) -> Any:
+        # The files of two stages differ in copies and padding: count the weights and the optimizer's two moments.
+        sizes = [getattr(p, "ds_numel", p.numel()) * (3 if p.requires_grad else 1) for p in engine.module.parameters()]
+        with saves.as_one(save_dir, sum(sizes) * (engine.global_rank == 0)):
+            return save(engine, save_dir, *args, **kwargs)
+
+    kind._do_optimizer_sanity_check, kind._take_model_step, kind.save_checkpoint = checking, stepping, saving

@@ -1,0 +1,121 @@
+"""A variant's processes on this machine."""
+
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from outpace.job.variant import Variant
+from outpace.run import gpus, processes, spawn
+from outpace.run.listener import Connection, Event, Listener
+from outpace.run.place import State
+from outpace.run.spawn import Mode
+from outpace.run.workspace import Workspace
+
+_TAIL_BYTES = 32 << 10
+
+
+@dataclass
+class Here:
+    workspace: Workspace
+    name: str = ""
+    uuids: list[str] = field(default_factory=list)
+    """The GPUs that the job computes on, once that is known."""
+    variables: dict[str, str] = field(default_factory=dict)
+    is_ready: bool = True
+
+    def open(self, variant: Variant, deadline: float) -> "LocalExecution":
+        return LocalExecution(self.workspace, variant, self.variables)
+
+    def survey(self) -> gpus.Survey:
+        return gpus.survey(self.uuids) if self.uuids else gpus.Survey()
+
+
+class LocalExecution:
+    def __init__(self, workspace: Workspace, variant: Variant, variables: dict[str, str]) -> None:
+        self._workspace, self._extra = workspace, variables
+        request = workspace.new_request()
+        self._tag = f"{workspace.tag}{request.scratch.name}."
+        self.sandbox = spawn.build_sandbox(workspace, request, variant)
+        self.listener: Listener | None = None
+        self._started: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
+        self._family: list[psutil.Process] = []
+        self._command: subprocess.Popen[bytes] | None = None
+        self._tail = b""
+
+    def start(self, variant: Variant, mode: Mode) -> None:
+        self.prepare(variant, mode)
+        self._command = self.spawn(spawn.words_for(self._workspace, self.sandbox, variant, self.variables), {})
+
+    def prepare(self, variant: Variant, mode: Mode) -> None:
+        """On a job's further nodes, nothing starts until its script says so."""
+        self.listener, self._tail = Listener(self.sandbox.scratch), b""
+        found = spawn.variables_for(self._workspace, self.sandbox, variant, mode, self.listener)
+        self.variables = {**found, **self._extra, processes.TAG: self._tag}
+
+    def spawn(self, words: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
+        process = spawn.start(self.sandbox, words, variables or self.variables)
+        reader = threading.Thread(target=self._keep_tail, args=[process.stdout], daemon=True)
+        reader.start()
+        self._started.append((process, reader))
+        return process
+
+    def poll(self, seconds: float) -> Iterator[tuple[Connection, Event]]:
+        assert self.listener is not None
+        for connection, event in self.listener.poll(seconds):
+            yield connection, {**event, "sources": self._named(event["sources"])} if event["event"] == "rank" else event
+
+    def _named(self, sources: list[str]) -> dict[str, bool]:
+        """The project's modules that were imported, and whether each came from the workspace."""
+        found = {}
+        for path in map(Path, sources):
+            inside = path.is_relative_to(self.sandbox.folder)
+            found[path.relative_to(self.sandbox.folder if inside else self._workspace.project).as_posix()] = inside
+        return found
+
+    def state(self, fresh: bool = False) -> State:
+        for process, reader in self._started if fresh else ():
+            if process.poll() is not None:
+                reader.join(1)
+        output = self._tail.decode(errors="replace").replace(str(self.sandbox.folder), str(self._workspace.project))
+        return State(self._command.poll() if self._command else None, output)
+
+    def activity(self) -> tuple[float, int]:
+        return processes.activity(self._processes())
+
+    def freeze(self, frozen: bool) -> None:
+        processes.send(self._family, signal.SIGSTOP if frozen else signal.SIGCONT)  # at once, or loaders get ahead
+        if frozen:
+            self._family = self._processes()
+            processes.send(self._family, signal.SIGSTOP)
+
+    def read(self, name: str) -> bytes | None:
+        path = self.sandbox.scratch / "tmp" / name
+        return path.read_bytes() if path.is_file() and not path.is_symlink() else None
+
+    def stop(self) -> None:
+        processes.send(self._processes(), signal.SIGKILL)
+        for process, _ in self._started:
+            process.wait()
+        processes.reap(self._tag)
+        if self.listener:
+            self.listener.close()
+        self._started, self._family, self._command, self.listener = [], [], None, None
+
+    def close(self) -> None:
+        self.stop()
+        processes.remove_tree(self.sandbox.scratch)
+
+    def _processes(self) -> list[psutil.Process]:
+        alive = [psutil.Process(process.pid) for process, _ in self._started if process.poll() is None]
+        return processes.with_descendants([*alive, *processes.tagged(self._tag)])
+
+    def _keep_tail(self, output: IO[bytes]) -> None:
+        with output:
+            while chunk := output.read1(1 << 16):  # type: ignore[attr-defined]
+                self._tail = (self._tail + chunk)[-_TAIL_BYTES:]

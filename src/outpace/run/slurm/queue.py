@@ -1,0 +1,132 @@
+"""Asks Slurm for nodes, and hands them back. A ticket on disk lets a later Outpace find the same job."""
+
+import contextlib
+import math
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from outpace.errors import OutpaceError
+from outpace.job import slurm
+from outpace.job.cluster import Request
+from outpace.redaction import redact
+from outpace.run import environment
+from outpace.run.slurm import agent, link
+
+_SPARE_MINUTES = 10
+_WAITING = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED")
+
+
+class Ticket(BaseModel):
+    name: str
+    """The job's, written down before it is submitted, so that no job is ever unaccounted for."""
+    resources: slurm.Options
+    held_job: str | None
+    asked_at: float
+
+
+class Claim:
+    """One allocation, from the queue to its end."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._starter: subprocess.Popen[bytes] | None = None
+        self.ticket: Ticket | None = None
+        with contextlib.suppress(OSError, ValueError):
+            self.ticket = Ticket.model_validate_json((folder / "ticket.json").read_bytes())
+
+    def serves(self, request: Request) -> bool:
+        ticket = self.ticket
+        return ticket is not None and (ticket.resources, ticket.held_job) == (request.resources, request.held_job)
+
+    def submit(self, request: Request, seconds: float) -> None:
+        if not shutil.which("srun"):
+            raise OutpaceError("The command goes through Slurm, and `srun` was not found.", "Run it on a login node.")
+        self.cancel()
+        self.folder.mkdir(mode=0o700, parents=True)
+        (self.folder / link.KEY).write_bytes(secrets.token_bytes(32))
+        name = f"outpace-{secrets.token_hex(4)}"
+        self.ticket = Ticket(name=name, resources=request.resources, held_job=request.held_job, asked_at=time.time())
+        (self.folder / "ticket.json").write_text(self.ticket.model_dump_json())
+        if request.held_job:
+            self._enter(request.held_job)
+        else:
+            self._enqueue(request, name, seconds)
+
+    def _enter(self, job: str) -> None:
+        code = f"import sys; from {agent.__name__} import run_on_every_node as run; run(*sys.argv[1:])"
+        with (self.folder / "srun.out").open("wb") as log:
+            self._starter = subprocess.Popen(
+                [sys.executable, "-P", "-c", code, str(self.folder), job],
+                env=environment.without_own_keys(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _enqueue(self, request: Request, name: str, seconds: float) -> None:
+        try:
+            import submitit
+        except ImportError:
+            raise OutpaceError("Slurm needs submitit.", "Install it: `pipx inject outpace submitit`.") from None
+        wanted = {key: value for key, value in request.resources.items() if key not in ("nodes", "time", "job-name")}
+        # A shorter job starts sooner. With no limit of the user's, the partition's own holds.
+        limit = slurm.minutes(str(request.resources.get("time", "")))
+        executor = submitit.SlurmExecutor(self.folder, max_num_timeout=0)
+        executor.update_parameters(
+            job_name=name,
+            nodes=request.nodes,
+            time=limit and math.ceil(min(limit, seconds / 60 + _SPARE_MINUTES)),
+            use_srun=False,
+            stderr_to_stdout=True,
+            additional_parameters=wanted | {"no-requeue": True, "export": "ALL"},
+        )
+        users_own = {key: value for key, value in os.environ.items() if key.startswith(("SBATCH_", "SLURM_CONF"))}
+        try:
+            with submitit.helpers.clean_env(list(os.environ.keys() - environment.without_own_keys().keys())):
+                os.environ.update(users_own)
+                executor.submit(agent.run_on_every_node, str(self.folder))
+        except submitit.core.utils.FailedJobError as error:
+            self.cancel()
+            said = redact(str(error).strip()).replace("\n", " ")
+            raise OutpaceError(f"Slurm refused the job: {said}", "Check its options, and give --nodes.") from None
+
+    def waiting_for(self) -> str | None:
+        """Why the agents are not up yet. None when they never will be."""
+        assert self.ticket is not None
+        if self.ticket.held_job:
+            return "a step in your allocation" if self._starter and self._starter.poll() is None else None
+        shown = _run("squeue", "--noheader", f"--user={os.getuid()}", f"--name={self.ticket.name}", "--format=%T %r")
+        if shown.returncode:
+            return "Slurm's controller"
+        state, _, reason = shown.stdout.strip().partition(" ")
+        return None if state not in _WAITING else reason if state == "PENDING" else "the nodes to start"
+
+    def log(self) -> str:
+        return redact("".join(path.read_text(errors="replace")[-2000:] for path in self.folder.glob("*.out")))
+
+    def cancel(self) -> None:
+        """An allocation of the user's own stays theirs."""
+        if self._starter and self._starter.poll() is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._starter.wait(5 if link.doorplates(self.folder) else 0)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._starter.pid, signal.SIGTERM)
+        name = self.ticket and not self.ticket.held_job and self.ticket.name
+        if name and shutil.which("scancel") and _run("scancel", f"--user={os.getuid()}", f"--name={name}").returncode:
+            return  # the ticket stays, for the next Outpace to cancel
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.ticket = self._starter = None
+
+
+def _run(*words: str) -> subprocess.CompletedProcess[str]:
+    # In a session of its own, so that a second Ctrl-C does not stop a cancellation.
+    return subprocess.run(words, capture_output=True, text=True, start_new_session=True)

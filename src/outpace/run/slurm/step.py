@@ -1,0 +1,113 @@
+"""Stands in for `srun` in a trial, where the real one would start its tasks outside every sandbox."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+from outpace.job import slurm
+from outpace.probe.channel import Channel
+
+NODES = "OUTPACE_NODES"
+OWN_SHARE = "--outpace-share"
+
+
+def main(words: list[str]) -> int:
+    if words[0] == OWN_SHARE:  # started by an agent, for a step that the first node began
+        return _wait(_start_tasks(json.loads(words[1])), [0])
+    options, used = slurm.read(words, "srun")
+    step = {"words": words[used:], "options": options, "folder": os.path.abspath(str(options.get("chdir", ".")))}
+    step["tasks"] = shares = _tasks_by_node(options)
+    statuses: list[int] = [0]
+    if others := [node for node in shares if node != os.environ["SLURMD_NODENAME"]]:
+        link, statuses = Channel(json.loads(os.environ["OUTPACE_PROBE"])), []
+        link.send("step", nodes=others, step=step, variables=dict(os.environ))
+        threading.Thread(target=lambda: statuses.append(link.receive()["status"]), daemon=True).start()
+    return _wait(_start_tasks(step), statuses)
+
+
+def _tasks_by_node(options: slurm.Options) -> dict[str, int]:
+    """In blocks, as Slurm deals them by default."""
+
+    def asked(name: str, variable: str) -> int | None:
+        return slurm.number(options.get(name)) or slurm.number(os.environ.get(variable))
+
+    nodes, wanted = os.environ[NODES].split(","), _listed(options.get("nodelist"))
+    unwanted = {*wanted, *_listed(options.get("exclude"))}
+    size = slurm.number(options.get("nodes")) or len(wanted) or len(nodes)
+    nodes = [*wanted, *(node for node in nodes if node not in unwanted)][:size]
+    if size > len(nodes) or not set(nodes) <= set(os.environ[NODES].split(",")):
+        sys.exit("srun: error: the step asks for nodes that the allocation does not have")
+    each = asked("ntasks-per-node", "SLURM_NTASKS_PER_NODE")
+    total = slurm.number(options.get("ntasks")) or (each and each * size) or asked("ntasks", "SLURM_NTASKS") or size
+    nodes = nodes[:total]
+    return {node: total // len(nodes) + (index < total % len(nodes)) for index, node in enumerate(nodes)}
+
+
+def _listed(nodes: str | bool | None) -> list[str]:
+    if "[" in str(nodes):
+        return subprocess.check_output(["scontrol", "show", "hostnames", str(nodes)], text=True).split()
+    return str(nodes).split(",") if nodes else []
+
+
+def _start_tasks(step: dict[str, Any]) -> list[subprocess.Popen[bytes]]:
+    shares, own = step["tasks"], os.environ["SLURMD_NODENAME"]
+    if own not in shares:
+        return []
+    index, counts = list(shares).index(own), list(shares.values())
+    common = {
+        **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), sum(counts)),
+        **dict.fromkeys(("SLURM_NNODES", "SLURM_STEP_NUM_NODES"), len(counts)),
+        **dict.fromkeys(("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"), ",".join(map(str, counts))),
+        **dict.fromkeys(("SLURM_STEP_ID", "SLURM_STEPID"), 0),
+        **({"SLURM_NTASKS_PER_NODE": counts[0]} if "ntasks-per-node" in step["options"] else {}),
+        **slurm.exported(step["options"]),
+        "SLURM_STEP_NODELIST": ",".join(shares),
+        "SLURM_NODEID": index,
+        "PWD": step["folder"],
+    }
+    tasks = []
+    for local in range(shares[own]):
+        task = {"SLURM_LOCALID": local, "SLURM_PROCID": sum(counts[:index]) + local, **_gpus(step["options"], local)}
+        variables = {name: str(value) for name, value in {**os.environ, **common, **task}.items()}
+        try:
+            tasks.append(subprocess.Popen(step["words"], cwd=step["folder"], env=variables))
+        except OSError as error:
+            sys.exit(f"srun: error: {step['words'][0]}: {error.strerror}")
+    return tasks
+
+
+def _gpus(options: slurm.Options, local: int) -> dict[str, str]:
+    """`--gpus-per-task` also binds each task to its GPUs."""
+    each = slurm.number(options.get("gpus-per-task") or os.environ.get("SLURM_GPUS_PER_TASK"))
+    visible, binding = (
+        os.environ.get("CUDA_VISIBLE_DEVICES"),
+        options.get("gpu-bind") or os.environ.get("SLURM_GPU_BIND"),
+    )
+    if not (each and visible) or binding == "none":
+        return {}
+    return {"CUDA_VISIBLE_DEVICES": ",".join(visible.split(",")[local * each : (local + 1) * each])}
+
+
+def _wait(tasks: list[subprocess.Popen[bytes]], elsewhere: list[int]) -> int:
+    """`elsewhere` gets the other nodes' status. The first failure ends the step, since the others would wait for it."""
+    while True:
+        statuses = [*(task.poll() for task in tasks), elsewhere[0] if elsewhere else None]
+        if failed := next(filter(None, statuses), None):
+            time.sleep(1)  # the task that failed first may still be printing why
+            for task in tasks:
+                task.kill()
+            print(f"srun: error: a task exited with status {128 - failed if failed < 0 else failed}", file=sys.stderr)
+            return 128 - failed if failed < 0 else failed
+        if None not in statuses:
+            return 0
+        time.sleep(0.2)
+
+
+if __name__ == "__main__":
+    status = main(sys.argv[1:])
+    sys.stderr.flush()
+    os._exit(status)  # a thread may still be reading from the harness

@@ -1,0 +1,70 @@
+"""Runs trials side by side, one at each place that is ready. With one place there are no threads."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from outpace import clock
+from outpace.journal.records import Trial
+from outpace.run.place import Place
+from outpace.search.space import Point
+from outpace.stages.campaign import Campaign
+from outpace.workloads.context import Context
+
+
+class Crew:
+    def __init__(self, context: Context, places: list[Place], threads: ThreadPoolExecutor | None) -> None:
+        self._context, self._places, self._threads = context, places, threads
+        self._running: dict[Future[Trial | None], tuple[Place, Point]] = {}
+
+    @property
+    def works_side_by_side(self) -> bool:
+        return self._threads is not None
+
+    @property
+    def pending(self) -> list[Point]:
+        return [point for _, point in self._running.values()]
+
+    @property
+    def free_place(self) -> Place | None:
+        busy = [place for place, _ in self._running.values()]
+        free = [place for place in self._places if not any(place is other for other in busy)]
+        return next((place for place in free if place.is_ready), None if busy else free[0])
+
+    def start(self, place: Place, point: Point, run: Callable[[], Trial | None]) -> None:
+        def run_there() -> Trial | None:
+            self._context.places.bind(place)
+            return run()
+
+        future: Future[Trial | None] = self._threads.submit(run_there) if self._threads else Future()
+        if not self._threads:
+            future.set_result(run())
+        self._running[future] = place, point
+
+    def finished(self) -> Iterator[Trial | None]:
+        """Those that end within a second. None stands for one that ran out of time."""
+        started = clock.now()
+        done, _ = wait(self._running, 1.0, FIRST_COMPLETED)
+        self._context.charge((clock.now() - started) * sum(place.is_ready for place in self._places[1:]))
+        for future in done:
+            place, trial = self._running.pop(future)[0], future.result()
+            if trial and trial.fate == "machine_fault" and place is not self._places[0]:
+                self._places = [other for other in self._places if other is not place]
+            else:
+                yield trial
+
+
+@contextlib.contextmanager
+def crew_for(campaign: Campaign) -> Iterator[Crew]:
+    context, command, ranks = campaign.context, campaign.menu.job.launch, campaign.diagnosis.machine.ranks
+    with context.places.for_trials(command, ranks, context.parallel) as places:
+        if len(places) == 1:
+            yield Crew(context, places, None)
+            return
+        context.progress.done(f"up to {len(places)} trials run side by side")
+        with ThreadPoolExecutor(len(places)) as threads:
+            try:
+                yield Crew(context, places, threads)
+            except BaseException:
+                context.workspace.closing.set()
+                raise
