@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration bench-search bench-patches
+.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-gpu
 
 setup: .venv/.installed
 
@@ -40,6 +40,14 @@ bench-patches: setup
 	python benchmarks/faults.py
 	cd examples/plain && python ../../benchmarks/stacking.py sdpa native_activations -- python train.py
 	cd examples/plain && outpace optimize --time 9m -- python train.py
+
+bench-stacks: export PATH := $(BIN):$(PATH)
+bench-stacks: setup
+	python benchmarks/stacks.py
+
+# It installs nothing: $(PYTHON) must have Outpace, pytest and a CUDA build of torch.
+bench-gpu:
+	$(PYTHON) benchmarks/gpu.py
 
 # SWEEPS is a folder of CSV tables: see docs/benchmarks.md.
 bench-search: export OMP_NUM_THREADS = 1

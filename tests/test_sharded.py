@@ -44,7 +44,7 @@ def compare_staged(project, prefix, baseline, candidate, *more):
 )
 def test_pipelines_and_zero_compute_the_same(project, loopback_only, baseline, candidate):
     done = compare_staged(project, loopback_only, baseline, candidate)
-    assert done.json["result"] == "same", done.json["summary"] if "summary" in done.json else done.stderr
+    assert done.json["result"] == "same", done.json.get("summary", done.stderr)
     assert {done.check(name)["status"] for name in ("data", "loss", "gradients", "weights", "optimizer")} == {"pass"}
 
 

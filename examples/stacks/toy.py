@@ -6,6 +6,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 VOCABULARY, LENGTH = 256, 32
+LLAMA = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 192,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+}
 
 
 class Model(nn.Module):

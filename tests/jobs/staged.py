@@ -45,6 +45,7 @@ optimizer = torch.optim.AdamW(list(decays), lr=1e-2, foreach=False)
 if args.layout.startswith("zero"):
     import deepspeed
 
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # building it takes minutes, and gloo will do
     zero = {"stage": int(args.layout[4]), "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2, "gradient_clipping": args.clip}
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config={**config, "zero_optimization": zero})

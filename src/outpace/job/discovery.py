@@ -50,7 +50,7 @@ def discover(facts: Facts) -> Job:
         command=facts.layout.command.text(),
         settings=_with_conditions_met(settings, options) | dict(_environment(facts)),
         editable=sorted(sorted(sources, key=lambda name: -_torch_words(facts, name))[:_MOST_EDITABLE]),
-        locked=_locked(found, facts),
+        locked=_locked([option for option in found if option.name not in settings], facts),
         outputs=outputs.outside_folders(facts),
         resume="--init_from=resume" if options.get("init_from", Option("", None, {})).value == "scratch" else "",
     )

@@ -30,6 +30,8 @@ def options(facts: Facts) -> Iterator[Option]:
     def option(name: str, key: str, default: Any = None, **more: Any) -> Option:
         return Option(name, values.get(_ZERO + key, default), {"file": file, "key": _ZERO + key}, **more)
 
+    if facts.description.trainer or "auto" in written.values():  # it follows the Trainer's
+        yield Option(BATCH_KEYS["micro_batch"], None, {})
     yield option("zero_stage", "stage", 0)
     yield option("overlap_comm", "overlap_comm", stage == 3) if stage else Option("overlap_comm", None, {})
     for part in ("optimizer", "param"):
