@@ -154,6 +154,13 @@ def test_secrets_in_a_command_are_kept_out_of_its_text(monkeypatch):
     assert redact("\x1b[31mapi_key: 'abcdefghij' https://me:pw@host") == "api_key: '[redacted]' https://[redacted]@host"
 
 
+def test_a_secret_in_slurms_export_list_is_hidden(monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    words = ["sbatch", "--export=ALL,WANDB_API_KEY=0123456789abcdef,B=1", "job.sh"]
+    command = Command.from_words(words)
+    assert "0123456789" not in command.text() and list(command.with_secrets().words) == words
+
+
 def test_units():
     assert [units.parse_seconds(text) for text in ("90", "30m", "1h 30m", "1.5H")] == [90, 1800, 5400, 5400]
     assert [units.parse_bytes(text) for text in ("2GiB", "60 GB", "512M")] == [2 << 30, 60 * 10**9, 512 << 20]

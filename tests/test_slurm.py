@@ -28,10 +28,13 @@ BATCH = """#!/bin/bash
 #SBATCH -t 2:00:00  # far more than it needs
 #SBATCH -o logs/%j.out
 cd "$SLURM_SUBMIT_DIR"
+echo '{"lr": 0.02}' > written.json
+[ "$(srun hostname | sort | xargs)" = "n1 n2" ] || exit 1
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export PORT=$((20000 + RANDOM % 5000)) HEAD=$(srun --nodes=1 --ntasks=1 -w "$first" printenv SLURMD_NODENAME)
 /usr/bin/srun torchrun --nnodes 2 --nproc-per-node 1 --rdzv-backend c10d --rdzv-id $RANDOM \\
-  --rdzv-endpoint $HEAD:$PORT tiny.py --delay 0.05
+  --rdzv-endpoint $HEAD:$PORT tiny.py --config written.json --delay 0.05 || scancel $SLURM_JOB_ID
+echo done
 """
 SPEC = """command: sbatch job.sh
 settings:
@@ -106,7 +109,7 @@ def test_a_two_node_job_is_optimised_through_a_lost_node_and_a_killed_harness(pr
     assert (result["result"], result["speed"], result["machine"]["ranks"]) == ("same", "faster", 2), done.stderr
     assert finished and result["trials"][: len(finished)] == finished
     assert {trial["fate"] for trial in result["trials"]} == {"ran", "broken"}
-    assert result["command"] == "sbatch job.sh" and "tiny.py --delay 0.0\n" in result["patch"]
+    assert result["command"] == "sbatch job.sh" and "--delay 0.0 ||" in result["patch"]
     assert [held["nodes"] for held in result["allocations"]] == [["n1", "n2"]] * 2
     assert project.contents() == before
     assert cluster.is_left_clean(project)

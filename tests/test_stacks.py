@@ -36,8 +36,8 @@ ARGS=(
     --micro-batch-size $MBS
     --global-batch-size 16  # --no-rope-fusion helps old cards
     --no-rope-fusion
-    --recompute-granularity full
-    --recompute-method uniform --recompute-num-layers 1
+    "--recompute-granularity" "full"
+    --recompute-method uniform --recompute-num-layers $((8 / 2))
     --tensor-model-parallel-size 2
 )
 MORE="--no-masked-softmax-fusion \\

@@ -1,22 +1,27 @@
-"""The clock that budgets and deadlines are on. It stands still while the run waits in a cluster's queue."""
+"""The clock that budgets and deadlines are on. It stands still while the whole run waits in a cluster's queue."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 
-_paused_seconds = 0.0
-_paused_at: float | None = None
+_lock = threading.Lock()
+_pauses, _paused_at, _paused_seconds = 0, 0.0, 0.0
 
 
 def now() -> float:
-    return (_paused_at or time.monotonic()) - _paused_seconds
+    with _lock:
+        return (_paused_at if _pauses else time.monotonic()) - _paused_seconds
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    global _paused_at, _paused_seconds
-    _paused_at = started = time.monotonic()
+    global _pauses, _paused_at, _paused_seconds
+    with _lock:
+        _pauses, _paused_at = _pauses + 1, _paused_at if _pauses else time.monotonic()
     try:
         yield
     finally:
-        _paused_seconds, _paused_at = _paused_seconds + time.monotonic() - started, None
+        with _lock:
+            _pauses -= 1
+            _paused_seconds += 0.0 if _pauses else time.monotonic() - _paused_at

@@ -38,7 +38,14 @@ def hide_in_environment(words: list[str]) -> list[str]:
     for previous, word in zip(["", *words], words, strict=False):
         name, equals, value = word.partition("=")
         named = _SECRET_NAME.search(name) or (name.isupper() and _SECRET_VARIABLE.search(name))
-        if equals and named and " " not in name and len(value) >= 8:
+        if name == "--export" or previous == "--export":  # Slurm's list of variables
+            start = f"{name}=" * (name == "--export" and bool(equals))
+            word = (
+                start + ",".join(hide_in_environment([part])[0] for part in word[len(start) :].split(","))
+                if equals
+                else word
+            )
+        elif equals and named and " " not in name and len(value) >= 8:
             word = f"{name}={_stash(name, value)}"
         elif previous.startswith("-") and _SECRET_NAME.search(previous) and len(word) >= 8 and word[0] != "-":
             word = _stash(previous, word)

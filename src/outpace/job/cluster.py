@@ -27,10 +27,12 @@ _REFUSED = {
 @dataclass(frozen=True)
 class Request:
     resources: slurm.Options
-    variables: dict[str, str]
-    """Those that `sbatch --export` sets."""
     held_job: str | None
     """An allocation that the user has already."""
+
+    @property
+    def hardware(self) -> slurm.Options:
+        return {name: value for name, value in self.resources.items() if name not in ("time", "job-name", "comment")}
 
     @property
     def nodes(self) -> int:
@@ -56,8 +58,7 @@ def request_of(project: Path, command: Command) -> Request | None:
                 "Run Outpace inside `salloc`, or give it `sbatch --nodes N ... SCRIPT`.",
             )
     resources = {name: value for name, value in options.items() if not _NOT_RESOURCES.fullmatch(name)}
-    exported = slurm.exported(options) if program == "sbatch" else {}
-    return Request({"nodes": str(_nodes(options))} | resources, exported, str(held) if held else None)
+    return Request({"nodes": str(_nodes(options))} | resources, str(held) if held else None)
 
 
 def _of_batch(project: Path, command: Command, options: slurm.Options, start: int) -> slurm.Options:
@@ -85,6 +86,13 @@ def _nodes(options: slurm.Options) -> int:
         if (total := slurm.number(options.get(whole))) and (share := slurm.number(options.get(each))):
             return math.ceil(total / share)
     return 1
+
+
+def variables_of(project: Path, command: Command) -> dict[str, str]:
+    """The command's own, with those of `sbatch --export`."""
+    program, options, start = slurm.split(command.words)
+    exported = slurm.exported(_of_batch(project, command, options, start)) if program == "sbatch" else {}
+    return command.environment | exported
 
 
 def on_the_first_node(project: Path, command: Command) -> list[str]:

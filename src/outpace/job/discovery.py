@@ -43,7 +43,8 @@ def discover(facts: Facts) -> Job:
     plain, batching = [option for option in found if not option.mechanism], {}
     if not any(option.mechanism == "micro_batch" for option in found):
         batching = dict(_batching(plain, seen))
-    settings = dict([*batching.items(), *_repeated_for_deepspeed(batching, facts), *_switches(plain, seen)])
+    settings = dict([*batching.items(), *_switches(plain, seen)])
+    settings |= list(_repeated_for_deepspeed(settings, facts))
     settings |= [*_choices(plain, seen), *(_setting(o, o.tries) for o in found if o.tries)]
     sources = sorted({*seen.sources, *facts.layout.files(facts.layout.words, (".py",))})
     return Job(
@@ -77,13 +78,13 @@ def _with_conditions_met(settings: dict[str, Setting], options: dict[str, Option
     return without(settings, ())
 
 
-def _repeated_for_deepspeed(batching: dict[str, Setting], facts: Facts) -> _Found:
-    """Where its file has a number in place of "auto", that must agree with the Trainer's."""
-    file, written = deepspeed.config(facts)
-    for name, setting in batching.items():
-        key = deepspeed.BATCH_KEYS["accumulation" if mechanisms()["accumulation"].is_named(name) else "micro_batch"]
-        if written.get(key) == setting.current and setting.file != file:
-            yield f"deepspeed_{key}", Setting(file=file, key=key, current=setting.current, follows=name)
+def _repeated_for_deepspeed(settings: dict[str, Setting], facts: Facts) -> _Found:
+    """Where its config has a value in place of "auto", that must agree with the Trainer's or the script's."""
+    for mechanism, keys in deepspeed.REPEATED.items():
+        for name, setting in settings.items():
+            for file, key in deepspeed.written(facts, keys, setting.current):
+                if mechanisms()[mechanism].is_named(name) and (setting.file, setting.key) != (file, key):
+                    yield f"deepspeed_{key}", Setting(file=file, key=key, current=setting.current, follows=name)
 
 
 def _torch_words(facts: Facts, name: str) -> int:
@@ -124,7 +125,8 @@ def _batching(options: list[Option], seen: Description) -> _Found:
         micros = [o for o in micros if o.value == rows] or [o for o in micros if o not in whole]
     else:
         calls = accumulation.value if accumulation else 1
-    micro = max(micros, key=lambda option: len(option.name), default=None)
+    # DeepSpeed's key follows the script's own option, which is what makes the batches.
+    micro = max(micros, key=lambda o: (o.name != deepspeed.MICRO_BATCH, len(o.name)), default=None)
     shares = [share for share in range(1, calls) if calls % share == 0][:3]
     if micro and accumulation:
         shares = [share for share in shares if accumulation.value * share % calls == 0]

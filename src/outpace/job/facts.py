@@ -82,15 +82,10 @@ class Facts:
     def gives(self, flag: str) -> bool:
         return bool(flags.find(self.layout.words, flag) or flags.find(self.description.arguments, flag))
 
-    def _is_in_a_variable(self, flag: str) -> bool:
-        """And not on the command, which would come later and win."""
-        return bool(flags.find(self.layout.all_words, flag)) and not flags.find(list(self.layout.command.words), flag)
-
     def flag(self, flag: str, **more: Any) -> dict[str, Any]:
         """How to pass `flag`: on the command, unless it has to go into the script that the command wraps."""
         script, statement = self.layout.script, self.layout.statement
-        written = statement and (
-            flags.find(statement.words, flag) or self._is_in_a_variable(flag) or more.get("launcher")
-        )
+        on_the_command = flags.find(list(self.layout.command.words), flag)  # which comes later, and wins
+        written = more.get("launcher") or (flags.find(self.layout.all_words, flag) and not on_the_command)
         in_script = statement and (written or not statement.forwards_arguments)
         return {"flag": flag, **more, **({"file": script} if script and in_script else {})}

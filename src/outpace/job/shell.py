@@ -68,8 +68,10 @@ def calls(script: str, program: re.Pattern[str]) -> Iterator[list[str]]:
 
 def without_flag(script: str, flag: str, valued: bool) -> str:
     """Launch scripts gather their flags in arrays and strings, far from the line that uses them."""
-    value = r"""(?:(?:=|[ \t]+)(?:"[^"\n]*"|'[^'\n]*'|[^-\s"'#)\\][^\s"')\\]*))?""" if valued else ""
-    word = rf"(?<![\w-]){re.escape(flag)}(?![\w-]){value}"
+    whole = r"""\$\(\([^)]*\)\)|\$\([^)]*\)|`[^`]*`|"[^-"\n][^"\n]*"|'[^-'\n][^'\n]*'"""
+    value = rf"""(?:(?:=|[ \t]+)(?:{whole}|[^-\s"'#)\\][^\s"')\\]*))?""" if valued else ""
+    name = re.escape(flag)
+    word = rf"""(?:(?<![\w=])(?:"{name}(?:=[^"\s]*)?"|'{name}(?:=[^'\s]*)?')|(?<![\w-]){name}(?![\w-])){value}"""
     script = re.sub(rf"(?m)(?<!\\\n)^[ \t]*{word}[ \t]*\r?\n|^[ \t]*{word}[ \t]*\\\r?\n", "", script)  # a whole line
     return re.sub(rf"(?m)(?<!\S)(#.*)|[ \t]?{word}", lambda found: found[1] or "", script)
 

@@ -102,10 +102,10 @@ class Auditor:
             return None
         stage = pipelines.running[-1] if pipelines.running else None
         training = torch.is_grad_enabled() and (stage is None or stage.has_backward)
-        self._watch.device = first.device
+        self._watch.device = place = device.computing(first)
         with self._unobserved():
             self.prepare(module, training)
-            self._formats.see_flags(first.device.type if training else "")
+            self._formats.see_flags(place.type if training else "")
             inputs = batches.find_input(args, kwargs)
             # Outside its stages a pipeline only tries out shapes.
             if pipelines.stages and not (stage and (stage.is_first if training else stage.is_last)):
@@ -113,7 +113,7 @@ class Auditor:
             if training and inputs is not None and (self._entry is None or self._entry is module):
                 self._entry = module
                 batches.add(self._update["batch"], inputs, args, kwargs)
-            state = device.random_state(first.device) if training else None
+            state = device.random_state(place) if training else None
             self._update["random_state"] = self._update["random_state"] or state
         evaluated = None if training or inputs is None else (inputs, module.training)
         return self._watch.switch("forward" if training else "evaluation"), state, evaluated
@@ -207,7 +207,7 @@ class Auditor:
     def before_step(self, optimizer: Any, scale: Any) -> None:
         with self._unobserved():
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            self._watch.device = parameters[0].device
+            self._watch.device = device.computing(parameters[0])
             self._model.learn(parameters)
             self._perturb(parameters)
             if self._first_step is None:

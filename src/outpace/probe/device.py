@@ -13,16 +13,32 @@ from typing import Any
 
 import torch
 
+_gpus: set[Any] = set()
+
 
 def _module(device: Any) -> Any:
     return getattr(torch, device.type, None)
+
+
+def computing(tensor: Any) -> Any:
+    """Where a parameter is used: offloaded weights wait on the CPU, and a model on one GPU may go on to others."""
+    if tensor.device.type == "cuda":
+        _gpus.add(tensor.device)
+    elif tensor.device.type == "cpu" and torch.cuda.is_initialized() and torch.cuda.max_memory_allocated():
+        return torch.device("cuda", torch.cuda.current_device())
+    return tensor.device
+
+
+def with_the_others(device: Any) -> list[Any]:
+    return [device, *(_gpus - {device})] if device.type == "cuda" else [device]
 
 
 def synchronize(device: Any) -> None:
     if device.type == "mps":
         torch.mps.synchronize()
     elif device.type != "cpu" and hasattr(_module(device), "synchronize"):
-        _module(device).synchronize(device)
+        for each in with_the_others(device):
+            _module(device).synchronize(each)
 
 
 def wait_for_stream(device: Any) -> None:
@@ -77,7 +93,7 @@ def _reset_peaks(module: Any, reset: Any, *args: Any, **kwargs: Any) -> None:
 
 def peak_of(name: str, device: Any) -> int:
     read = getattr(_module(device), name, None)
-    return max(int(read(device)), _peaks.get(name, 0)) if read else 0
+    return max(*(int(read(each)) for each in with_the_others(device)), _peaks.get(name, 0)) if read else 0
 
 
 def peak_bytes(device: Any) -> int:

@@ -32,6 +32,7 @@ class Engine:
     @property
     def loss_scale(self) -> float:
         scaler = getattr(self.engine, "torch_autocast_z0_gradscaler", None)
+        scaler = scaler or getattr(self.engine.optimizer, "torch_autocast_gradscaler", None)
         return float(scaler.get_scale() if scaler else getattr(self.engine.optimizer, "loss_scale", 1.0))
 
     @staticmethod

@@ -19,6 +19,7 @@ class Formats:
         self._policies: set[str] = set()
         self._flags: set[str] = set()
         self._attention: set[str] = set()
+        self._uses_cudnn = False
 
     def see_autocast(self, context: Any) -> None:
         if context._enabled and torch.is_grad_enabled():
@@ -27,6 +28,7 @@ class Formats:
     def see_model(self, root: Any) -> None:
         """FSDP computes on copies in another format, with no autocast."""
         for module in root.modules():
+            self._uses_cudnn |= isinstance(module, (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase))
             sharded = hasattr(type(module), "_get_fsdp_state")
             policy = module._get_fsdp_state()._mp_policy if sharded else vars(module).get("mixed_precision")
             weights = dtype_name(getattr(policy, "param_dtype", None))
@@ -48,7 +50,7 @@ class Formats:
         stored = {parameter["dtype"] for parameter in parameters.values()}
         used = autocast | stored | {policy.split()[0] for policy in self._policies if "weights" in policy}
         reductions = {dtype_name(seen.engine.communication_data_type) for seen in engines.running} - stored
-        convolves = any(len(parameter["shape"]) > 3 for parameter in parameters.values())
+        convolves = self._uses_cudnn or any(len(parameter["shape"]) > 3 for parameter in parameters.values())
         tf32 = "tf32 matmul" in self._flags or (convolves and "tf32 convolution" in self._flags)
         sums = {flag for flag in self._flags if flag.split()[0] in used}
         return {

@@ -86,7 +86,9 @@ def _watch_tyro(module: Any) -> None:
 
 def _lightning(module: Any) -> Any:
     (cli,) = instances(module.__name__, "LightningCLI")
-    return dict(cli.config.get(cli.subcommand or "", cli.config).items())
+    actions = cli._parser(cli.subcommand)._actions
+    linked = {action.dest for action in actions if type(action).__name__.endswith("ActionLink")}
+    return {key: value for key, value in cli.config.get(cli.subcommand or "", cli.config).items() if key not in linked}
 
 
 def _deepspeed(module: Any) -> Any:

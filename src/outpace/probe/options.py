@@ -38,7 +38,7 @@ def describe_when_it_ends(tell: Callable[[dict[str, Any]], None]) -> None:
 
     def describing(*error: Any) -> None:
         excepthook(*error)
-        launcher = "torch.distributed.run" in sys.modules and "RANK" not in os.environ
+        launcher = error[0].__name__ in ("CalledProcessError", "ChildFailedError")
         if os.getpid() == process and "torch" in sys.modules and not launcher:
             tell({**describe(), "ranks": int(os.environ.get("WORLD_SIZE", 1))})
 

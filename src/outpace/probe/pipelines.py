@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from . import imports
 
 stages: list[Any] = []
 running: list[Any] = []
+_ranks: list[int] = []
 
 
 def install(see_loss: Callable[[Any, float], None]) -> None:
@@ -20,9 +22,7 @@ def install(see_loss: Callable[[Any, float], None]) -> None:
 
 def ranks() -> list[int]:
     """Those that hold the stages of one copy of the model."""
-    import torch.distributed as dist
-
-    return sorted(dist.get_process_group_ranks(stages[0].group or dist.group.WORLD)) if stages else []
+    return _ranks
 
 
 def _watch_stages(kind: Any) -> None:
@@ -31,7 +31,9 @@ def _watch_stages(kind: Any) -> None:
     @functools.wraps(create)
     def creating(stage: Any, *args: Any, **kwargs: Any) -> None:
         create(stage, *args, **kwargs)
+        dist = sys.modules["torch"].distributed
         stages.append(stage)
+        _ranks[:] = sorted(dist.get_process_group_ranks(stage.group or dist.group.WORLD))  # the group may not last
 
     @functools.wraps(forward)
     def forwarding(stage: Any, *args: Any, **kwargs: Any) -> Any:

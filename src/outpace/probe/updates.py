@@ -76,7 +76,7 @@ class Tracker:
         def create_and_hold(*args: Any, **kwargs: Any) -> None:
             torch.optim.Optimizer.__init__ = create
             create(*args, **kwargs)
-            self._limit_memory(args[0])
+            self._find_devices(args[0])
             with contextlib.closing(channel.Channel(self._config)) as link:
                 started = time.perf_counter()
                 link.send("hold")
@@ -85,9 +85,11 @@ class Tracker:
 
         torch.optim.Optimizer.__init__ = create_and_hold
 
-    def _limit_memory(self, optimizer: Any) -> None:
-        for parameter in [p for group in optimizer.param_groups for p in group["params"]][:1]:
-            memory_limit.on_device(parameter.device, self._config["device_limit_bytes"])
+    def _find_devices(self, optimizer: Any) -> None:
+        found = [device.computing(p) for group in optimizer.param_groups for p in group["params"]]
+        self._device = next((place for place in found if place.type != "cpu"), torch.device("cpu"))
+        for place in device.with_the_others(self._device):
+            memory_limit.on_device(place, self._config["device_limit_bytes"])
 
     def _guarded(self, hook: Callable[..., Any]) -> Any:
         """Tell the probe's own faults apart from the job's."""
@@ -180,8 +182,7 @@ class Tracker:
             self._auditor.start_update()
 
     def _connect(self, optimizer: Any) -> channel.Channel:
-        self._device = next(p for group in optimizer.param_groups for p in group["params"]).device
-        self._limit_memory(optimizer)  # the model may have moved since
+        self._find_devices(optimizer)  # the model may have moved since
         grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._channel = channel.Channel(self._config)
         self._channel.send(

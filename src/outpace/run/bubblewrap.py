@@ -49,7 +49,9 @@ def prepare(request: Request) -> Sandbox:
     for folder in (request.scratch, *request.caches):
         words += ["--bind", str(folder), str(folder)]
     words += ["--chdir", str(request.project), "--"]
-    return Sandbox(request.scratch, request.project, [request.scratch, *overlaid, *request.caches], words)
+    return Sandbox(
+        request.scratch, request.project, [request.scratch, *overlaid, *request.caches], words, changes=upper
+    )
 
 
 def _sealing(request: Request) -> list[str]:

@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from outpace.run import refusals
+
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
@@ -16,9 +18,6 @@ _TRACKERS_OFF = {
     "AXOLOTL_DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-REFUSAL = "refused-in-an-outpace-trial"
-# Slurm's own commands would start processes outside the sandbox. With these values they stop at their options.
-_SLURM_OFF = {"SLURM_WAIT": REFUSAL, "SBATCH_TIMELIMIT": REFUSAL, "SALLOC_TIMELIMIT": REFUSAL}
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY")
 _HUGGING_FACE_CACHES = ("hub", "datasets", "modules", "xet")
 _CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
@@ -42,7 +41,7 @@ def inherited(overrides: dict[str, str]) -> dict[str, str]:
 
 def for_trial(overrides: dict[str, str], scratch: Path) -> dict[str, str]:
     private = {"TMPDIR": str(scratch / "tmp"), "MLFLOW_TRACKING_URI": f"sqlite:///{scratch}/mlflow.db"}
-    return {**inherited(overrides), **_TRACKERS_OFF, **_SLURM_OFF, **private}
+    return {**inherited(overrides), **_TRACKERS_OFF, **refusals.VARIABLES, **private}
 
 
 def caches(environment: dict[str, str], protected: list[Path]) -> list[Path]:

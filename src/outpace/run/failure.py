@@ -7,7 +7,7 @@ from typing import Literal
 from outpace.errors import JobError, OutpaceError, UnobservableError
 from outpace.redaction import redact
 from outpace.run import triage
-from outpace.run.environment import REFUSAL
+from outpace.run.refusals import REFUSAL
 from outpace.units import count
 
 Cause = Literal["missing", "crashed", "hung", "ended", "out_of_time", "probe", "lost"]
@@ -41,7 +41,7 @@ class LaunchFailed(Exception):
         if self.cause == "missing":
             return OutpaceError(f"The command {self.summary}.", "Check its spelling, and activate its environment.")
         if self.cause == "lost":
-            return JobError(f"The job {self.summary}, several times.", "Go on with --resume when the cluster is well.")
+            return JobError(f"The job {self.summary}, several times.", "Go on with --resume when the machine is well.")
         if self.cause == "probe":
             return UnobservableError(f"The job {self.summary}.", "Please report this to Outpace's maintainers.", tail)
         if self.cause == "crashed":
@@ -52,7 +52,7 @@ class LaunchFailed(Exception):
                     "with bubblewrap, list the folder under `outputs` in outpace.yaml."
                 )
             if REFUSAL in self.output or "Invalid --time specification" in self.output:
-                step = "A trial may not submit jobs. Begin the command with `srun` or `sbatch`, as you would run it."
+                step = "A trial may not submit jobs or log in to other machines. Launch through `srun` or `sbatch`."
             return JobError(f"The job {self.summary.rstrip('.')}.", step, tail)
         if self.cause == "ended" and self.updates:
             return UnobservableError(

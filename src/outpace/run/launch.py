@@ -12,6 +12,7 @@ from typing import Any
 
 from outpace import clock
 from outpace.job.variant import Variant
+from outpace.run import triage
 from outpace.run.failure import FATAL, Cause, LaunchFailed
 from outpace.run.listener import Event
 from outpace.run.place import Peer, Place
@@ -157,6 +158,9 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             if status := state.status:
                 how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
                 raise self._failure("crashed", how)
+            # A script may go on after its training has failed, and end well.
+            if "step_failed" in self._notes or triage.read(self.output()).machine_fault:
+                raise self._failure("crashed", "failed, though its script went on")
             done = self._updates_done()
             raise self._failure("ended", f"ended after {count(done, 'update')}" if done else "ended with no update")
         if self._lost_rank_at and time.monotonic() - self._lost_rank_at > _SECONDS_AFTER_FATAL:

@@ -1,8 +1,10 @@
 """A variant's processes on this machine."""
 
+import os
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +14,13 @@ import psutil
 
 from outpace.job.variant import Variant
 from outpace.run import gpus, processes, spawn
+from outpace.run.failure import LaunchFailed
 from outpace.run.listener import Connection, Event, Listener
 from outpace.run.place import State
 from outpace.run.spawn import Mode
 from outpace.run.workspace import Workspace
 
-_TAIL_BYTES = 32 << 10
+_TAIL_BYTES, _SMALL_BYTES, _MOST_FILES = 32 << 10, 1 << 20, 50
 
 
 @dataclass
@@ -30,15 +33,21 @@ class Here:
     is_ready: bool = True
 
     def open(self, variant: Variant, deadline: float) -> "LocalExecution":
-        return LocalExecution(self.workspace, variant, self.variables)
+        return LocalExecution(self.workspace, variant, self.variables, self.uuids if self.variables else None)
 
     def survey(self) -> gpus.Survey:
         return gpus.survey(self.uuids) if self.uuids else gpus.Survey()
 
+    def release(self) -> None:
+        """Nothing is held between launches."""
+
 
 class LocalExecution:
-    def __init__(self, workspace: Workspace, variant: Variant, variables: dict[str, str]) -> None:
-        self._workspace, self._extra = workspace, variables
+    def __init__(
+        self, workspace: Workspace, variant: Variant, variables: dict[str, str], uuids: list[str] | None = None
+    ) -> None:
+        """`uuids` are the GPUs that the job must keep to."""
+        self._workspace, self._extra, self._uuids = workspace, variables, uuids
         request = workspace.new_request()
         self._tag = f"{workspace.tag}{request.scratch.name}."
         self.sandbox = spawn.build_sandbox(workspace, request, variant)
@@ -54,7 +63,7 @@ class LocalExecution:
 
     def prepare(self, variant: Variant, mode: Mode) -> None:
         """On a job's further nodes, nothing starts until its script says so."""
-        self.listener, self._tail = Listener(self.sandbox.scratch), b""
+        self.listener, self._tail, self._prepared_at = Listener(self.sandbox.scratch), b"", time.time()
         found = spawn.variables_for(self._workspace, self.sandbox, variant, mode, self.listener)
         self.variables = {**found, **self._extra, processes.TAG: self._tag}
 
@@ -68,6 +77,8 @@ class LocalExecution:
     def poll(self, seconds: float) -> Iterator[tuple[Connection, Event]]:
         assert self.listener is not None
         for connection, event in self.listener.poll(seconds):
+            if event["event"] == "rank" and self._uuids and event["uuid"] not in self._uuids:
+                raise LaunchFailed("lost", "chose its own GPUs")
             yield connection, {**event, "sources": self._named(event["sources"])} if event["event"] == "rank" else event
 
     def _named(self, sources: list[str]) -> dict[str, bool]:
@@ -97,6 +108,15 @@ class LocalExecution:
     def read(self, name: str) -> bytes | None:
         path = self.sandbox.scratch / "tmp" / name
         return path.read_bytes() if path.is_file() and not path.is_symlink() else None
+
+    def written_files(self) -> dict[str, bytes]:
+        """The small files that the job has written in its folder, newest first."""
+        root = self.sandbox.changes or self.sandbox.folder
+        paths = [Path(folder, name) for folder, _, names in os.walk(root) for name in names]
+        stats = [(path, path.lstat()) for path in paths if path.suffix != ".pyc" and not path.is_symlink()]
+        fresh = [(s.st_mtime, p) for p, s in stats if s.st_mtime > self._prepared_at and s.st_size <= _SMALL_BYTES]
+        newest = [path for _, path in sorted(fresh, reverse=True)[:_MOST_FILES] if path.is_file()]
+        return {path.relative_to(root).as_posix(): path.read_bytes() for path in newest}
 
     def stop(self) -> None:
         processes.send(self._processes(), signal.SIGKILL)

@@ -66,6 +66,8 @@ class Place(Protocol):
 
     def survey(self) -> Survey: ...
 
+    def release(self) -> None: ...
+
 
 class Holding(BaseModel):
     """A Slurm allocation, for as long as Outpace had it."""

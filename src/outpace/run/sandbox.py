@@ -35,6 +35,8 @@ class Sandbox:
     prefix: list[str] = field(default_factory=list)
     confine: Callable[[], None] | None = None
     """Called in the child, between fork and exec."""
+    changes: Path | None = None
+    """Where what the job writes in its folder lands, if that is not `folder` itself."""
 
 
 def write_files(root: Path, request: Request) -> None:

@@ -56,7 +56,7 @@ def build_sandbox(workspace: Workspace, request: Request, variant: Variant) -> S
 def variables_for(
     workspace: Workspace, sandbox: Sandbox, variant: Variant, mode: Mode, listener: Listener
 ) -> dict[str, str]:
-    own = variant.command.with_secrets().environment
+    own = cluster.variables_of(workspace.project, variant.command.with_secrets())
     variables = environment.for_trial(own, sandbox.scratch)
     if variant.sealed:
         variables = seal.variables(variables, own, workspace.cache_of(variant.key))
@@ -78,6 +78,7 @@ def variables_for(
         "OUTPACE_PROBE": json.dumps(config),
         _PROBE_PATH: paths[0],
         "PYTHONPATH": os.pathsep.join(paths),
+        "PATH": os.pathsep.join([str(workspace.probe_folder / "bin"), variables.get("PATH", os.defpath)]),
         "PWD": str(sandbox.folder),
         SRUN_PATH: "srun",
     }

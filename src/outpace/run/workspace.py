@@ -15,7 +15,7 @@ from pathlib import Path
 
 import outpace.probe
 from outpace.errors import OutpaceError
-from outpace.run import bubblewrap, copy, landlock, processes, seal
+from outpace.run import bubblewrap, copy, landlock, processes, refusals, seal
 from outpace.run.sandbox import Request, Sandbox, Seal
 
 
@@ -123,6 +123,7 @@ def open_workspace(project: Path, owner: str = "") -> Iterator[Workspace]:
         shutil.copytree(Path(outpace.probe.__file__).parent, package, copy_function=shutil.copyfile)
         package.chmod(0o700)
         (package / "sitecustomize.py").rename(workspace.probe_folder / "sitecustomize.py")
+        refusals.write_stand_ins(workspace.probe_folder / "bin")
         yield workspace
     finally:
         guardian.communicate()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from outpace import clock
+from outpace.errors import OutpaceError
 from outpace.journal.records import Trial
 from outpace.run.place import Place
 from outpace.search.space import Point
@@ -47,11 +48,19 @@ class Crew:
         done, _ = wait(self._running, 1.0, FIRST_COMPLETED)
         self._context.charge((clock.now() - started) * sum(place.is_ready for place in self._places[1:]))
         for future in done:
-            place, trial = self._running.pop(future)[0], future.result()
-            if trial and trial.fate == "machine_fault" and place is not self._places[0]:
+            place = self._running.pop(future)[0]
+            if place is not self._places[0] and _failed_there(future):
                 self._places = [other for other in self._places if other is not place]
+                place.release()
             else:
-                yield trial
+                yield future.result()
+
+
+def _failed_there(future: Future[Trial | None]) -> bool:
+    if future.exception():
+        return isinstance(future.exception(), OutpaceError)
+    trial = future.result()
+    return trial is not None and trial.fate == "machine_fault"
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from outpace.job.stacks import (
 )
 
 STACKS: tuple[Callable[[Facts], Iterable[Option]], ...] = (
+    deepspeed.without_bf16,
     megatron.options,
     tyro.options,
     axolotl.options,

@@ -17,6 +17,9 @@ def options(facts: Facts) -> Iterator[Option]:
     keys = facts.configs[file]
     defaults = _DEFAULTS | ({_FUSED_LORA: False} if keys.get("adapter") and not keys.get("lora_dropout") else {})
     yield from written.options(facts)
+    if keys.get("activation_offloading"):
+        passed = {"file": file, "key": "gradient_checkpointing", "when": {"activation_offloading": False}}
+        yield Option("gradient_checkpointing", keys.get("gradient_checkpointing"), passed)
     if keys.get("optimizer") == "adamw_torch":
         yield Option("optim", "adamw_torch", {"file": file, "key": "optimizer"})
     yield from (

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from outpace.experience.catalogue import plain_name
 from outpace.job.facts import Facts, Option
 
-_NOT_TRAINING = re.compile(r"(^|\.)(eval|evaluation|val|validation|test)\.")
+_NOT_TRAINING = re.compile(r"(^|\.)(eval|evaluation|val|valid|validation|test)(_\w+)?\.")
 
 
 def options(facts: Facts) -> Iterator[Option]:

@@ -5,7 +5,13 @@ from typing import Any
 
 from outpace.job.facts import Facts, Option
 
-BATCH_KEYS = {"micro_batch": "train_micro_batch_size_per_gpu", "accumulation": "gradient_accumulation_steps"}
+MICRO_BATCH = "train_micro_batch_size_per_gpu"
+REPEATED = {
+    "micro_batch": [MICRO_BATCH],
+    "accumulation": ["gradient_accumulation_steps", "deepspeed_config.gradient_accumulation_steps"],
+    "half_precision": ["bf16.enabled"],
+}
+"""The keys, in its own file or in accelerate's, that repeat an option of the job."""
 _ZERO = "zero_optimization."
 _SIZES = {
     "reduce_bucket_size": ("bucket_size", 1),
@@ -21,23 +27,33 @@ def config(facts: Facts) -> tuple[str, dict[str, Any]]:
     return next(found, ("", {}))
 
 
+def written(facts: Facts, keys: list[str], value: object) -> list[tuple[str, str]]:
+    """The files and keys that have this value."""
+    files = [name for name, found in facts.configs.items() if name == config(facts)[0] or "distributed_type" in found]
+    return [(file, key) for file in files for key in keys if facts.configs[file].get(key, "auto") == value]
+
+
+def without_bf16(facts: Facts) -> Iterator[Option]:
+    """It refuses that beside fp16, as the Trainer does."""
+    if config(facts)[1].get("fp16.enabled") is True or facts.description.trainer.get("fp16"):
+        yield Option("bf16", None, {})
+
+
 def options(facts: Facts) -> Iterator[Option]:
-    file, written = config(facts)
-    values = facts.description.frameworks.get("deepspeed", {}) | written
+    file, keys = config(facts)
+    values = facts.description.frameworks.get("deepspeed", {}) | keys
     if not file or type(stage := values.get(f"{_ZERO}stage", 0)) is not int:
         return
 
     def option(name: str, key: str, default: Any = None, **more: Any) -> Option:
         return Option(name, values.get(_ZERO + key, default), {"file": file, "key": _ZERO + key}, **more)
 
-    if facts.description.trainer or "auto" in written.values():  # it follows the Trainer's
-        yield Option(BATCH_KEYS["micro_batch"], None, {})
     yield option("zero_stage", "stage", 0)
     yield option("overlap_comm", "overlap_comm", stage == 3) if stage else Option("overlap_comm", None, {})
     for part in ("optimizer", "param"):
         yield option(f"offload_{part}_device", f"offload_{part}.device")
     for key, (mechanism, lowest) in _SIZES.items():
-        size = written.get(_ZERO + key)
+        size = keys.get(_ZERO + key)
         if stage >= lowest and isinstance(size, int | float) and 0 < size < 2e8:
             passed = {"file": file, "key": _ZERO + key}
             yield Option(key, int(size), passed, tries=[8 * int(size)], mechanism=mechanism)

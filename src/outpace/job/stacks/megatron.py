@@ -18,6 +18,7 @@ _SWITCHES = {
     **dict.fromkeys(("--moe-grouped-gemm", "--moe-permute-fusion", "--moe-router-fusion"), "--num-experts"),
     **dict.fromkeys(("--sequence-parallel", "--tp-comm-overlap"), _SPLITS[0]),
 }
+_NOT_WITH_FSDP2 = ("--use-distributed-optimizer", "--overlap-param-gather", "--no-gradient-accumulation-fusion")
 _ONLY_WITH = {
     "--overlap-param-gather": {"overlap_grad_reduce": True, "use_distributed_optimizer": True},
     "--tp-comm-overlap": {"sequence_parallel": True},
@@ -44,6 +45,7 @@ def options(facts: Facts) -> Iterator[Option]:
     for flag, count in _SWITCHES.items():
         passed = facts.flag(flag, style="switch", when=_ONLY_WITH.get(flag, {}))
         applies = (not accepted or flag in accepted) and (not count or number(count) > 1)
+        applies &= not (flag in _NOT_WITH_FSDP2 and "--use-torch-fsdp2" in words)
         yield Option(plain_name(flag), flag in words, passed if applies else {})
     if granularity := flags.value_of(words, "--recompute-granularity"):
         drops = ["--recompute-method", "--recompute-num-layers", "--distribute-saved-activations"]

@@ -1,5 +1,6 @@
 """Runs on each node of an allocation: keeps a workspace there, starts what the harness names, and relays the probe."""
 
+import base64
 import contextlib
 import itertools
 import json
@@ -28,6 +29,8 @@ from outpace.run.workspace import Workspace, open_workspace
 
 GRACE_SECONDS = 300
 """How long the nodes wait for a harness that was killed to be resumed."""
+_PACKAGES = Path(__file__).parents[3]
+_SHORT_OUTPUT_BYTES = 4096
 _JOBS_OWN = "OUTPACE_JOB_VARIABLES"
 _OF_A_STEP = re.compile(
     r"SRUN_|SUBMITIT_|PMIX?_|SLURM_(STEP|SRUN_|LAUNCH_|CPU_BIND|OVERLAP|WHOLE|NTASKS|NPROCS|TASKS_PER|GTIDS|KILL_BAD)"
@@ -108,10 +111,10 @@ class _Node:
     def __init__(self, harness: Connection, workspace: Workspace, variables: dict[str, str], is_first: bool) -> None:
         self._harness, self._workspace, self._is_first = harness, workspace, is_first
         self._srun = workspace.probe_folder / "bin" / "srun"
-        self._srun.parent.mkdir()
-        self._srun.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -m {step.__name__} "$@"\n')
+        # Isolated from the job's Python path, on which the probe and the job's own packages lie.
+        code = f"import sys; sys.path.append({str(_PACKAGES)!r}); from {step.__name__} import run; run()"
+        self._srun.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", "-c", code])} "$@"\n')
         self._srun.chmod(0o700)
-        os.environ["PATH"] = f"{self._srun.parent}{os.pathsep}{os.environ['PATH']}"
         self._variables = {**variables, SRUN_PATH: str(self._srun)}
         self._execution: LocalExecution | None = None
         self._numbers = itertools.count()
@@ -150,7 +153,10 @@ class _Node:
             self._harness.send(("event", self._peers.setdefault(connection, next(self._numbers)), event))
         for number, process in list(self._steps.items()):
             if process.poll() is not None:
-                self._harness.send(("ended", number, self._steps.pop(number).returncode))
+                said = self._running.sandbox.scratch / "tmp" / f"step{number}.out"
+                short = said.is_file() and said.stat().st_size <= _SHORT_OUTPUT_BYTES
+                output = said.read_text(errors="replace") if short else ""
+                self._harness.send(("ended", number, self._steps.pop(number).returncode, output))
         if time.monotonic() - self._told_at > 1:  # also a sign of life
             state, self._told_at = self._running.state(), time.monotonic()
             self._harness.send(("state", None if state == self._told else state))
@@ -172,7 +178,8 @@ class _Node:
         """Only what the script changed goes to the other nodes, with marks for the folders that differ there."""
         before, after = self._running.variables, event["variables"]
         changes = {name: after.get(name) for name in {*before, *after} if before.get(name) != after.get(name)}
-        text = json.dumps([event["step"], changes])
+        files = {name: base64.b64encode(content).decode() for name, content in self._running.written_files().items()}
+        text = json.dumps([{**event["step"], "files": files}, changes])
         for mark, folder in self._own_folders.items():
             text = text.replace(folder, mark)
         return {"event": "step", "nodes": event["nodes"], "text": text}
@@ -182,7 +189,9 @@ class _Node:
             text = text.replace(mark, folder)
         wanted, changes = json.loads(text)
         variables = {name: value for name, value in (self._running.variables | changes).items() if value is not None}
-        self._steps[number] = self._running.spawn([str(self._srun), step.OWN_SHARE, json.dumps(wanted)], variables)
+        description = self._running.sandbox.scratch / "tmp" / f"step{number}.json"
+        description.write_text(json.dumps(wanted))
+        self._steps[number] = self._running.spawn([str(self._srun), step.OWN_SHARE, str(description)], variables)
 
     def open(self, variant: Variant, outputs: list[str]) -> None:
         if outputs != self._outputs:

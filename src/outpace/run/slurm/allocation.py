@@ -30,8 +30,8 @@ class Allocation:
         self._claim = Claim(folder)
         self._agents: Agents | None = None
         self._holdings: list[Holding] = []
-        self.stops_the_clock = True
-        """False while other places work on."""
+        self.others: list[Allocation] = []
+        """While one of them works, waiting for this one costs time."""
 
     @property
     def name(self) -> str:
@@ -81,9 +81,8 @@ class Allocation:
                 return self._agents
             earlier = self._claim.ticket
             self.ask()
-            with clock.paused() if self.stops_the_clock else contextlib.nullcontext():
-                plates = self._wait(min(deadline, self._deadline))
-            if not (plates and self._attach(plates, again=self._claim.ticket is earlier and self.stops_the_clock)):
+            plates = self._wait(min(deadline, self._deadline))
+            if not (plates and self._attach(plates, again=self._claim.ticket is earlier and not self.others)):
                 log = self._claim.log() or log
                 self._claim.cancel()
         if self._agents:
@@ -98,23 +97,25 @@ class Allocation:
     def _wait(self, deadline: float) -> list[link.Doorplate]:
         started, asked_at, said = time.monotonic(), 0.0, ""
         while not (plates := link.doorplates(self._claim.folder)):
-            if not self.stops_the_clock and (clock.now() > deadline or self._workspace.closing.is_set()):
+            alone = not any(other._agents for other in self.others)
+            if self._workspace.closing.is_set() or (not alone and clock.now() > deadline):
                 raise LaunchFailed("out_of_time", "was still in the queue when the time ran out")
-            shortest, longest = _SECONDS_BETWEEN_QUESTIONS
-            if time.monotonic() - asked_at > min(max(shortest, (time.monotonic() - started) / 10), longest):
-                asked_at, reason = time.monotonic(), self._claim.waiting_for()
-                if reason is None:
-                    break
-                if reason not in (said, "None") and asked_at - started > 3:
-                    self._say(f"waiting for Slurm ({reason}); this time is not counted")
-                    said = reason
-            time.sleep(0.2)
+            with clock.paused() if alone else contextlib.nullcontext():
+                shortest, longest = _SECONDS_BETWEEN_QUESTIONS
+                if time.monotonic() - asked_at > min(max(shortest, (time.monotonic() - started) / 10), longest):
+                    asked_at, reason = time.monotonic(), self._claim.waiting_for()
+                    if reason is None:
+                        break
+                    if reason not in (said, "None") and asked_at - started > 3:
+                        self._say(f"waiting for Slurm ({reason})" + "; this time is not counted" * alone)
+                        said = reason
+                time.sleep(0.2)
         return plates
 
     def _attach(self, plates: list[link.Doorplate], again: bool) -> bool:
         assert self._claim.ticket is not None
         workspace, names = self._workspace, [plate.node for plate in plates]
-        variables = {**self._request.variables, step.NODES: ",".join(names)}
+        variables = {step.NODES: ",".join(names)}
         variables |= {"SLURM_JOB_NAME": str(name)} if (name := self._request.resources.get("job-name")) else {}
         try:
             agents = Agents(plates, (self._claim.folder / link.KEY).read_bytes())

@@ -36,13 +36,20 @@ def connect(plate: Doorplate, key: bytes) -> Connection:
     link = _wrapped(socket.create_connection((plate.host, plate.port), _PATIENCE_SECONDS))
     answer_challenge(link, key)
     deliver_challenge(link, key)
-    return link
+    return _patient(link)
 
 
 def accept(stream: socket.socket, key: bytes) -> Connection:
     link = _wrapped(stream)
     deliver_challenge(link, key)
     answer_challenge(link, key)
+    return _patient(link)
+
+
+def _patient(link: Connection) -> Connection:
+    """Past the greeting, an answer may take as long as a file system does. Keep-alive probes find a dead node."""
+    with socket.fromfd(link.fileno(), socket.AF_INET, socket.SOCK_STREAM) as stream:
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 15 * _PATIENCE_SECONDS, 0))
     return link
 
 
@@ -51,6 +58,6 @@ def _wrapped(stream: socket.socket) -> Connection:
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PATIENCE_SECONDS)
-    # A node that dies in the middle of a message closes nothing.
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _PATIENCE_SECONDS, 0))
     return Connection(stream.detach())

@@ -1,8 +1,11 @@
 """Asks Slurm for nodes, and hands them back. A ticket on disk lets a later Outpace find the same job."""
 
 import contextlib
+import importlib.util
+import json
 import math
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -18,9 +21,10 @@ from outpace.job import slurm
 from outpace.job.cluster import Request
 from outpace.redaction import redact
 from outpace.run import environment
-from outpace.run.slurm import agent, link
+from outpace.run.slurm import agent, link, submitting
 
 _SPARE_MINUTES = 10
+_OF_ANOTHER_JOB = re.compile(r"SLURMD?_(?!CONF)|SRUN_|SUBMITIT_|SBATCH_JOB_NAME")
 _WAITING = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED")
 
 
@@ -73,31 +77,25 @@ class Claim:
             )
 
     def _enqueue(self, request: Request, name: str, seconds: float) -> None:
-        try:
-            import submitit
-        except ImportError:
-            raise OutpaceError("Slurm needs submitit.", "Install it: `pipx inject outpace submitit`.") from None
+        if not importlib.util.find_spec("submitit"):
+            self.cancel()
+            raise OutpaceError("Slurm needs submitit.", "Install Outpace with its `slurm` extra: '.[slurm]'.")
         wanted = {key: value for key, value in request.resources.items() if key not in ("nodes", "time", "job-name")}
         # A shorter job starts sooner. With no limit of the user's, the partition's own holds.
         limit = slurm.minutes(str(request.resources.get("time", "")))
-        executor = submitit.SlurmExecutor(self.folder, max_num_timeout=0)
-        executor.update_parameters(
-            job_name=name,
-            nodes=request.nodes,
-            time=limit and math.ceil(min(limit, seconds / 60 + _SPARE_MINUTES)),
-            use_srun=False,
-            stderr_to_stdout=True,
-            additional_parameters=wanted | {"no-requeue": True, "export": "ALL"},
-        )
-        users_own = {key: value for key, value in os.environ.items() if key.startswith(("SBATCH_", "SLURM_CONF"))}
-        try:
-            with submitit.helpers.clean_env(list(os.environ.keys() - environment.without_own_keys().keys())):
-                os.environ.update(users_own)
-                executor.submit(agent.run_on_every_node, str(self.folder))
-        except submitit.core.utils.FailedJobError as error:
+        parameters = {
+            "job_name": name,
+            "nodes": request.nodes,
+            "time": limit and math.ceil(min(limit, seconds / 60 + _SPARE_MINUTES)),
+            "additional_parameters": wanted | {"no-requeue": True, "export": "ALL"},
+        }
+        variables = {k: v for k, v in environment.without_own_keys().items() if not _OF_ANOTHER_JOB.match(k)}
+        words = [sys.executable, "-P", "-m", submitting.__name__, str(self.folder), json.dumps(parameters)]
+        done = subprocess.run(words, env=variables, capture_output=True, text=True)
+        if done.returncode:
             self.cancel()
-            said = redact(str(error).strip()).replace("\n", " ")
-            raise OutpaceError(f"Slurm refused the job: {said}", "Check its options, and give --nodes.") from None
+            said = " ".join(redact(done.stderr).split())[-400:]
+            raise OutpaceError(f"Slurm refused the job: {said}", "Check its options, and give --nodes.")
 
     def waiting_for(self) -> str | None:
         """Why the agents are not up yet. None when they never will be."""

@@ -113,7 +113,7 @@ class RemoteExecution:
     def start(self, variant: Variant, mode: Mode) -> None:
         self._states = [State() for _ in self._agents.plates]
         self._heard_at = [time.monotonic() for _ in self._agents.plates]
-        self._steps: dict[int, tuple[_Peer, set[int]]] = {}
+        self._steps: dict[int, tuple[_Peer, set[int], dict[int, str]]] = {}
         self._agents.unread.clear()
         self._call("start", _revealed(variant), mode, random.choice(_PORTS))
 
@@ -136,15 +136,16 @@ class RemoteExecution:
 
     def _begin_step(self, caller: _Peer, event: Event) -> None:
         number, chosen = next(self._numbers), {p.index for p in self._agents.plates if p.node in event["nodes"]}
-        self._steps[number] = caller, chosen
+        self._steps[number] = caller, chosen, {}
         for index in chosen:
             self._agents.tell(index, "step", number, event["text"])
 
-    def _end_step(self, index: int, number: int, status: int) -> None:
-        caller, running = self._steps[number]
+    def _end_step(self, index: int, number: int, status: int, output: str) -> None:
+        caller, running, outputs = self._steps[number]
+        outputs[index] = output
         running.discard(index)
         if status or not running:
-            caller.send("ended", status=status)
+            caller.send("ended", status=status, output="".join(outputs[node] for node in sorted(outputs)))
 
     def state(self, fresh: bool = False) -> State:
         if fresh:

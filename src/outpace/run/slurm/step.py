@@ -1,15 +1,18 @@
 """Stands in for `srun` in a trial, where the real one would start its tasks outside every sandbox."""
 
+import base64
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from outpace.job import slurm
-from outpace.probe.channel import Channel
+from outpace.probe.channel import Channel, note
 
 NODES = "OUTPACE_NODES"
 OWN_SHARE = "--outpace-share"
@@ -17,7 +20,7 @@ OWN_SHARE = "--outpace-share"
 
 def main(words: list[str]) -> int:
     if words[0] == OWN_SHARE:  # started by an agent, for a step that the first node began
-        return _wait(_start_tasks(json.loads(words[1])), [0])
+        return _take_part(Path(words[1]))
     options, used = slurm.read(words, "srun")
     step = {"words": words[used:], "options": options, "folder": os.path.abspath(str(options.get("chdir", ".")))}
     step["tasks"] = shares = _tasks_by_node(options)
@@ -25,8 +28,31 @@ def main(words: list[str]) -> int:
     if others := [node for node in shares if node != os.environ["SLURMD_NODENAME"]]:
         link, statuses = Channel(json.loads(os.environ["OUTPACE_PROBE"])), []
         link.send("step", nodes=others, step=step, variables=dict(os.environ))
-        threading.Thread(target=lambda: statuses.append(link.receive()["status"]), daemon=True).start()
-    return _wait(_start_tasks(step), statuses)
+        threading.Thread(target=lambda: statuses.append(_outcome(link.receive())), daemon=True).start()
+    if status := _wait(_start_tasks(step), statuses):
+        note(json.loads(os.environ["OUTPACE_PROBE"]), "step_failed")
+    return status
+
+
+def _outcome(message: dict[str, Any]) -> int:
+    print(message["output"], end="", flush=True)
+    return int(message["status"])
+
+
+def _take_part(description: Path) -> int:
+    """A short output, such as a host's name, is kept for the script that asked for it."""
+    step = json.loads(description.read_text())
+    for name, content in step["files"].items():  # on a real run, the shared file system would show them
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).unlink(missing_ok=True)
+        Path(name).write_bytes(base64.b64decode(content))
+    tee = subprocess.Popen(["tee", str(description.with_suffix(".out"))], stdin=subprocess.PIPE)
+    assert tee.stdin is not None
+    status = _wait(_start_tasks(step, tee.stdin.fileno()), [0])
+    tee.stdin.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        tee.wait(2)
+    return status
 
 
 def _tasks_by_node(options: slurm.Options) -> dict[str, int]:
@@ -38,7 +64,7 @@ def _tasks_by_node(options: slurm.Options) -> dict[str, int]:
     nodes, wanted = os.environ[NODES].split(","), _listed(options.get("nodelist"))
     unwanted = {*wanted, *_listed(options.get("exclude"))}
     size = slurm.number(options.get("nodes")) or len(wanted) or len(nodes)
-    nodes = [*wanted, *(node for node in nodes if node not in unwanted)][:size]
+    nodes = [*wanted, *(node for node in nodes if node not in unwanted)][slurm.number(options.get("relative")) :][:size]
     if size > len(nodes) or not set(nodes) <= set(os.environ[NODES].split(",")):
         sys.exit("srun: error: the step asks for nodes that the allocation does not have")
     each = asked("ntasks-per-node", "SLURM_NTASKS_PER_NODE")
@@ -53,7 +79,7 @@ def _listed(nodes: str | bool | None) -> list[str]:
     return str(nodes).split(",") if nodes else []
 
 
-def _start_tasks(step: dict[str, Any]) -> list[subprocess.Popen[bytes]]:
+def _start_tasks(step: dict[str, Any], output: int | None = None) -> list[subprocess.Popen[bytes]]:
     shares, own = step["tasks"], os.environ["SLURMD_NODENAME"]
     if own not in shares:
         return []
@@ -74,7 +100,7 @@ def _start_tasks(step: dict[str, Any]) -> list[subprocess.Popen[bytes]]:
         task = {"SLURM_LOCALID": local, "SLURM_PROCID": sum(counts[:index]) + local, **_gpus(step["options"], local)}
         variables = {name: str(value) for name, value in {**os.environ, **common, **task}.items()}
         try:
-            tasks.append(subprocess.Popen(step["words"], cwd=step["folder"], env=variables))
+            tasks.append(subprocess.Popen(step["words"], cwd=step["folder"], env=variables, stdout=output))
         except OSError as error:
             sys.exit(f"srun: error: {step['words'][0]}: {error.strerror}")
     return tasks
@@ -107,7 +133,7 @@ def _wait(tasks: list[subprocess.Popen[bytes]], elsewhere: list[int]) -> int:
         time.sleep(0.2)
 
 
-if __name__ == "__main__":
+def run() -> None:
     status = main(sys.argv[1:])
     sys.stderr.flush()
     os._exit(status)  # a thread may still be reading from the harness

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from outpace.job.variant import Variant
+from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
 from outpace.run.place import Place
 from outpace.run.spawn import Mode
@@ -13,6 +14,7 @@ from outpace.workloads.training.plan import Plan
 _HOPELESS = 1.35
 _PEEK_UPDATES = 3
 _ATTEMPTS = 3
+_CROWDED = "shared its GPUs with jobs that came and went"
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,14 @@ class Pairing:
     start_together: bool = False
 
     def alone(self, variant: Variant, baseline_update_seconds: float = 0.0) -> Timed:
-        tenants = self.place.survey().tenants
+        """Another job that comes or goes would slow one side only, so that launch is made again."""
+        for _ in range(_ATTEMPTS):
+            tenants, timed = self.place.survey().tenants, self._timed(variant, baseline_update_seconds)
+            if self.place.survey().tenants == tenants:
+                return timed.model_copy(update={"place": self.place.name, "tenants": tenants})
+        raise LaunchFailed("lost", _CROWDED)
+
+    def _timed(self, variant: Variant, baseline_update_seconds: float) -> Timed:
         with self._launch(variant) as launch:
             side = _Side(launch)
             side.warm_up(self.plan.warmup)
@@ -86,14 +95,13 @@ class Pairing:
                 side.take_turn(until)
                 if self.screen and self.screen.is_hopeless(side.turns, [baseline_update_seconds] * len(side.turns)):
                     break
-            return side.finish().model_copy(update={"place": self.place.name, "tenants": tenants})
+            return side.finish()
 
     def in_sequence(self, baseline: Variant, candidate: Variant, candidate_first: bool) -> Pair:
         order = [candidate, baseline] if candidate_first else [baseline, candidate]
-        for _ in range(_ATTEMPTS):
-            sides = [self.alone(variant) for variant in order]
-            if sides[0].tenants == sides[1].tenants:  # or another job came or went, and slowed one side only
-                break
+        sides = [self.alone(variant) for variant in order]
+        if sides[0].tenants != sides[1].tenants:
+            raise LaunchFailed("lost", _CROWDED)
         return _pair(sides, candidate_first, interleaved=False)
 
     def interleaved(self, baseline: Variant, candidate: Variant, candidate_first: bool) -> Pair:
