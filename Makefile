@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-gpu
+.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-gpu
 
 setup: .venv/.installed
 
@@ -44,6 +44,11 @@ bench-patches: setup
 bench-stacks: export PATH := $(BIN):$(PATH)
 bench-stacks: setup
 	python benchmarks/stacks.py
+
+bench-kinds: export PATH := $(BIN):$(PATH)
+bench-kinds: setup
+	python benchmarks/kinds.py
+	python benchmarks/long_journal.py
 
 # It installs nothing: $(PYTHON) must have Outpace, pytest and a CUDA build of torch.
 bench-gpu:

@@ -11,7 +11,10 @@ def patch(title, old, new, file="tiny.py"):
 
 
 class Scripted(ThreadingHTTPServer):
-    """`script` maps the first word of a prompt to its answers: text, an HTTP status, bytes, or seconds to hang."""
+    """`script` maps the first word of a prompt to its answers: text, an HTTP status, bytes, or seconds to hang.
+
+    Or to a function from the prompt to one.
+    """
 
     daemon_threads = True
 
@@ -37,7 +40,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.prompts.append(prompt)
         self.server.keys.add(self.headers["x-api-key"] or self.headers["Authorization"])
         answers = self.server.script.get(prompt.split()[0])
-        answer = answers.pop(0) if answers else "NONE"
+        answer = answers(prompt) if callable(answers) else answers.pop(0) if answers else "NONE"
         if isinstance(answer, float):
             time.sleep(answer)
         elif isinstance(answer, int):

@@ -17,7 +17,7 @@ from outpace.job.command import Command
 from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.journal.records import Options
-from outpace.stages.session import open_session
+from outpace.stages.session import Budget, open_session
 from outpace.verify import tolerance
 from outpace.workloads.training.dossier import Archive, Judgement
 from outpace.workloads.training.training import Training
@@ -54,7 +54,7 @@ def judge_group(command_text, edits):
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder).resolve()
         (project / "job.py").write_text(SOURCE)
-        with open_session(project, Quiet(), 3600, "auto", lambda _: False) as session:
+        with open_session(project, Quiet(), Budget(3600), "auto", lambda _: False) as session:
             job, options = Job(command=command_text), Options(steps=UPDATES)
             context = session.begin("compare", job, options)
             training = Training(context, job, Variant(job.launch), options)

@@ -24,6 +24,7 @@ class Level(enum.StrEnum):
     bitwise = "bitwise"
     rounding = "rounding"
     precision = "precision"
+    quality = "quality"
 
 
 class IsolationName(enum.StrEnum):

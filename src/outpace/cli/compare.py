@@ -2,12 +2,13 @@ from typing import Annotated
 
 import typer
 
-from outpace.cli import common
+from outpace.cli import common, kinds
 from outpace.errors import OutpaceError
 
 _USAGE = "Give `--baseline 'CMD' --candidate 'CMD'`, or `--baseline-rev REV -- CMD`."
 
 
+@kinds.with_work
 def compare(
     words: common.Words = None,
     baseline: Annotated[str | None, typer.Option(metavar="CMD", help="The command as it was.")] = None,
@@ -23,10 +24,11 @@ def compare(
     gpu_hours: common.GpuHours = None,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
+    *,
+    work: kinds.Work,
 ) -> None:
     """Judge a change: does it compute the same thing, and is it faster?"""
     from outpace.job.command import Command
-    from outpace.journal.records import Options
     from outpace.stages import compare as stage
 
     if baseline and candidate and not words:
@@ -35,10 +37,10 @@ def compare(
         commands = Command.from_words(words), Command.from_words(words)
     else:
         raise OutpaceError("compare needs two commands, or a revision and one command.", _USAGE)
-    options = Options(**common.given_options(allow, memory_cap, waive, steps=steps))
+    given = common.given_options(allow, memory_cap, waive, steps=steps)
     with common.session(time, isolation, gpu_hours) as session:
         before = stage.at_revision(session, commands[0], baseline_rev)
         after = stage.at_revision(session, commands[1], candidate_rev)
-        run = stage.compare(session, before, after, options, checks_only)
+        run = stage.compare(session, before, after, given, work, checks_only)
         session.release()
         raise typer.Exit(common.show_report(run, as_json))

@@ -1,7 +1,8 @@
-from outpace.cli import common, patching
+from outpace.cli import common, kinds, patching
 from outpace.units import count, duration
 
 
+@kinds.with_work
 def doctor(
     words: common.Words = None,
     time: common.Time = common.DEFAULT_TIME,
@@ -12,6 +13,8 @@ def doctor(
     gpu_hours: common.GpuHours = None,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
+    *,
+    work: kinds.Work,
 ) -> None:
     """Run the baseline: where its time goes, whether it repeats, and what a search will cost."""
     from outpace.diagnose.profile import Profile
@@ -22,11 +25,10 @@ def doctor(
     from outpace.stages import doctor as stage
     from outpace.stages.menu import Menu
 
-    options = Options(**common.given_options(allow, memory_cap, waive))
+    given = common.given_options(allow, memory_cap, waive)
     with common.session(time, isolation, gpu_hours) as session:
-        context = session.begin(
-            "optimize", init.job_for(session, Command.from_words(words) if words else None), options
-        )
+        job = init.job_for(session, Command.from_words(words) if words else None, work)
+        context = session.begin("optimize", job, Options.of(job, given))
         instruct.instruct(context, instruction, None)
         _, diagnosis = stage.doctor(context)
         menu, profile = Menu.of(session.project, context.run), context.run.get("profile", Profile)

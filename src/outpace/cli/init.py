@@ -3,15 +3,18 @@ from typing import Annotated
 
 import typer
 
-from outpace.cli import common
+from outpace.cli import common, kinds
 
 
+@kinds.with_work
 def init(
     words: common.Words = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing outpace.yaml.")] = False,
     time: common.Time = common.DEFAULT_TIME,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
+    *,
+    work: kinds.Work,
 ) -> None:
     """Write outpace.yaml: what may change in this job, and what is locked."""
     from outpace.job import yaml_file
@@ -20,7 +23,7 @@ def init(
 
     command = Command.from_words(words or [])
     with common.session(time, isolation) as session:
-        job, problem = stage.init(session, command, force)
+        job, problem = stage.init(session, command, force, work)
     if problem:
         warning = "The file lists only what could be learnt without training."
         print(f"{problem.cause}\n{warning} {problem.next_step}", file=sys.stderr)

@@ -13,6 +13,7 @@ from outpace.cli import (
     apply,
     compare,
     doctor,
+    evolve,
     experience,
     init,
     mcp,
@@ -31,7 +32,7 @@ from outpace.errors import OutpaceError
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
 # Whatever follows the job's first word is the job's, even without `--`.
 _with_a_job = functools.partial(app.command, context_settings={"allow_interspersed_args": False})
-for command in (optimize.optimize, init.init, doctor.doctor):
+for command in (optimize.optimize, evolve.evolve, init.init, doctor.doctor):
     _with_a_job()(command)
 _with_a_job("search", help="Try the settings and rewrites of outpace.yaml's job, and confirm the best.")(
     optimize.optimize

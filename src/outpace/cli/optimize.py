@@ -2,9 +2,10 @@
 
 import typer
 
-from outpace.cli import common, patching
+from outpace.cli import common, kinds, patching
 
 
+@kinds.with_work
 def optimize(
     context: typer.Context,
     words: common.Words = None,
@@ -29,6 +30,8 @@ def optimize(
     trust_patches: patching.TrustPatches = False,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
+    *,
+    work: kinds.Work,
 ) -> None:
     """Find a faster configuration and patch: init, doctor, search and report in one. Leaves your files alone."""
     from outpace.job.command import Command
@@ -43,9 +46,11 @@ def optimize(
     }
     given |= patching.given_options(model, model_url, model_timeout, no_rewrites, trust_patches, **budgets)
     with common.session(time, isolation, gpu_hours, parallel) as session:
-        if context.info_name == "search" and not resume and not words:
+        if context.info_name == "search" and not resume and not words and not work:
             run = stage.search_after_doctor(session, given, instruction)
         else:
-            run = stage.optimize(session, Command.from_words(words) if words else None, given, resume, instruction)
+            run = stage.optimize(
+                session, Command.from_words(words) if words else None, given, work, resume, instruction
+            )
         session.release()
         raise typer.Exit(common.show_report(run, as_json))

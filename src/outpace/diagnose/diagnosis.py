@@ -33,6 +33,20 @@ class Diagnosis(BaseModel):
     interleaved: bool
     trial_seconds: float
     pair_seconds: float
+    facts: list[tuple[str, str]] = []
+    """What to say of work that has no updates."""
+
+    @classmethod
+    def of_other_work(
+        cls, machine: Machine, seconds: float, noise: float, trial: float, pair: float, facts: list[tuple[str, str]]
+    ) -> "Diagnosis":
+        unknown = dict.fromkeys(("parameters", "startup_seconds", "peak_bytes", "samples_per_second"), 0)
+        none = dict.fromkeys(("tokens_per_second", "mfu", "peak_flops")) | dict.fromkeys(("dtype", "peak_source"), "")
+        times = {"update_seconds": seconds, "trial_seconds": trial, "pair_seconds": pair, "phase_shares": {}}
+        spread = {"noise": noise, "detectable_gain": timing.detectable_gain(noise), "repeats": "rounding"}
+        return cls.model_validate(
+            {**unknown, **none, **times, **spread, "machine": machine, "interleaved": False, "facts": facts}
+        )
 
 
 def phase_shares(audit: Audit, warmup_updates: int) -> dict[str, float]:

@@ -32,15 +32,15 @@ class Microbenchmark(BaseModel):
 class Profile(BaseModel):
     update_seconds: float
     phase_shares: dict[str, float]
-    findings: list[Finding]
+    findings: list[Finding] = []
     """Time that need not be spent, and faults."""
-    hot_spots: list[Finding]
+    hot_spots: list[Finding] = []
     """Work that is needed, but could be cheaper."""
-    operators: list[Share]
-    modules: list[Share]
+    operators: list[Share] = []
+    modules: list[Share] = []
     lines: list[Share]
-    resident_bytes: dict[str, int]
-    peak_bytes: dict[str, int]
+    resident_bytes: dict[str, int] = {}
+    peak_bytes: dict[str, int] = {}
     """Of live tensors, by phase."""
 
     def as_json(self) -> dict[str, object]:
@@ -67,6 +67,8 @@ class Scene(BaseModel):
     peak_bytes: int = 0
     reductions: int = 0
     sites: Sites = Sites()
+    entry: str = ""
+    """As `file.py:name`, where the work is a function."""
 
 
 def profile_of(seen: Recording) -> Profile:

@@ -14,9 +14,21 @@ from ruamel.yaml import YAML
 from outpace.redaction import is_secret_name, redact
 from outpace.search.space import Dimension, Value
 
-Area = Literal["memory", "parallelism", "communication", "precision", "kernels", "host"]
+Area = Literal["memory", "parallelism", "communication", "precision", "kernels", "host", "serving"]
 Stack = Literal[
-    "transformers", "trl", "accelerate", "deepspeed", "lightning", "llamafactory", "axolotl", "torchtitan", "megatron"
+    "transformers",
+    "trl",
+    "accelerate",
+    "deepspeed",
+    "lightning",
+    "llamafactory",
+    "axolotl",
+    "torchtitan",
+    "megatron",
+    "transformers_serve",
+    "llamacpp",
+    "vllm",
+    "sglang",
 ]
 Devices = Literal["cpu", "accelerator"]
 _NOT_TRAINING = re.compile(r"(^|[-._])(eval|val|valid|test)[-._]", re.I)

@@ -46,12 +46,13 @@ def discover(facts: Facts) -> Job:
     settings = dict([*batching.items(), *_switches(plain, seen)])
     settings |= list(_repeated_for_deepspeed(settings, facts))
     settings |= [*_choices(plain, seen), *(_setting(o, o.tries) for o in found if o.tries)]
+    searched = {setting.spelling for setting in settings.values()}
     sources = sorted({*seen.sources, *facts.layout.files(facts.layout.words, (".py",))})
     return Job(
         command=facts.layout.command.text(),
         settings=_with_conditions_met(settings, options) | dict(_environment(facts)),
         editable=sorted(sorted(sources, key=lambda name: -_torch_words(facts, name))[:_MOST_EDITABLE]),
-        locked=_locked([option for option in found if option.name not in settings], facts),
+        locked=_locked([o for o in found if (o.passed.get("flag") or o.passed.get("key")) not in searched], facts),
         outputs=outputs.outside_folders(facts),
         resume="--init_from=resume" if options.get("init_from", Option("", None, {})).value == "scratch" else "",
     )

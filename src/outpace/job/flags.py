@@ -50,6 +50,7 @@ def edit(words: list[str], setting: Setting, value: Value) -> Edit:
         found.added = [wanted] if wanted and not find(words, wanted, setting.launcher) else []
     elif value != setting.absent:
         _set_value(found, words, setting, value)
+    found.added += setting.adds
     return found
 
 

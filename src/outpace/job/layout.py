@@ -91,7 +91,7 @@ class Layout:
         return [*shell.loose_words(self.statement.script if self.statement else ""), *self.command.words]
 
     def files(self, words: list[str], suffixes: tuple[str, ...]) -> list[str]:
-        values = [word.rpartition("=")[2] for word in words]
+        values = [re.sub(r"(?<=\.py):[\w.]+$", "", word.rpartition("=")[2]) for word in words]  # also file.py:name
         names = (project_file(self.project, value) for value in values if value.lower().endswith(suffixes))
         return list(dict.fromkeys(filter(None, names)))
 

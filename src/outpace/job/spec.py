@@ -1,5 +1,6 @@
 """What `outpace.yaml` says: the command, the settings that may change, and what is locked."""
 
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
@@ -7,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_va
 
 from outpace.experience.catalogue import mechanisms
 from outpace.job.command import Command
+from outpace.job.kinds import Function, Kind, Metric, Serving
 from outpace.units import parse_seconds
 
 FORMAT = 1
@@ -53,6 +55,8 @@ class Setting(_Strict):
     """The value that is given by leaving the flag out."""
     drops: list[str] = []
     """Flags that are taken out whenever this one changes."""
+    adds: list[str] = []
+    """Words that are put in whenever this one changes."""
     env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
     """An environment variable."""
     file: ProjectFile | None = None
@@ -66,7 +70,7 @@ class Setting(_Strict):
     """Another setting: this one changes with it, so that their product stays."""
     follows: str | None = None
     """Another setting, whose value this one takes."""
-    level: Literal["rounding", "precision"] = "rounding"
+    level: Literal["rounding", "precision", "quality"] = "rounding"
     """The setting is tried only when `--allow` is at least this."""
     slow_start: bool = False
     """The setting makes every launch slower, as compiling does, so its trials cost more."""
@@ -83,8 +87,8 @@ class Setting(_Strict):
             raise ValueError("`key` needs a `file`, and `env` takes none")
         if sum(map(bool, (self.values, self.balances, self.follows))) != 1:
             raise ValueError("needs either `values` to try, or a setting that it `balances` or `follows`")
-        if not self.flag and (self.launcher or self.drops or self.absent is not None):
-            raise ValueError("`launcher`, `absent` and `drops` need a `flag`")
+        if not self.flag and (self.launcher or self.drops or self.adds or self.absent is not None):
+            raise ValueError("`launcher`, `absent`, `drops` and `adds` need a `flag`")
         if self.style == "switch" and not all(isinstance(value, bool) for value in self.values):
             raise ValueError("a switch's values are true and false")
         return self
@@ -117,6 +121,10 @@ class Locked(_Strict):
 class Job(_Strict):
     format: Literal[1] = 1
     command: str = ""
+    serving: Serving | None = None
+    function: Function | None = None
+    metric: Metric | None = None
+    """With none of these three, it is a training job."""
     settings: dict[str, Setting] = {}
     editable: list[ProjectFile] = []
     """Source files that a code patch may change."""
@@ -132,6 +140,8 @@ class Job(_Strict):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if sum(section is not None for section in (self.serving, self.function, self.metric)) > 1:
+            raise ValueError("only one of `serving`, `function` and `metric` may be given")
         locks = {*self.locked.model, *self.locked.data, *self.locked.optimizer}
         for name, setting in self.settings.items():
             if locks & {setting.spelling, *setting.drops} or (setting.file and self.locked.holds(setting.file)):
@@ -152,6 +162,14 @@ class Job(_Strict):
                 if not all(type(number) is int and number > 0 for number in numbers):
                     raise ValueError(f"{name} and {setting.balances} need a `current`, and positive whole numbers")
         return self
+
+    @property
+    def kind(self) -> Kind:
+        return "serving" if self.serving else "function" if self.function else "metric" if self.metric else "training"
+
+    def with_work(self, work: Mapping[str, Any]) -> "Job":
+        """The section that flags gave takes the place of any other."""
+        return self.model_copy(update=dict.fromkeys(("serving", "function", "metric")) | dict(work)) if work else self
 
     @property
     def launch(self) -> Command:

@@ -21,6 +21,8 @@ class Variant:
     """New contents, by name inside the project. None removes a file."""
     sealed: bool = False
     """It holds code that a model wrote, and runs without keys, evidence or network."""
+    hidden: tuple[Path, ...] = ()
+    """Further files that a seal hides, such as an evaluator's."""
 
     @property
     def key(self) -> str:

@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from outpace.errors import OutpaceError
+from outpace.job.kinds import Function, Metric, Serving
 from outpace.job.spec import FORMAT, Job, Locked, Setting
 
 NAME = "outpace.yaml"
@@ -69,8 +70,9 @@ def _load(path: Path) -> Any:
 def _explain(problem: ErrorDetails) -> str:
     where = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        fields = {1: Job.model_fields, 2: Locked.model_fields}
-        known = list(fields.get(len(problem["loc"]), Setting.model_fields))
+        sections = {"locked": Locked, "serving": Serving, "function": Function, "metric": Metric}
+        holder: Any = Job if len(problem["loc"]) == 1 else sections.get(str(problem["loc"][0]), Setting)
+        known = list(holder.model_fields)
         near = difflib.get_close_matches(str(problem["loc"][-1]).lower(), known, n=1)
         return f"unknown key `{where}` ({f'did you mean `{near[0]}`?' if near else 'known: ' + ', '.join(known)})"
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")

@@ -10,6 +10,7 @@ from outpace.job.spec import Choice, Job, Value
 from outpace.search.findings import Findings
 from outpace.search.results import Fate
 from outpace.verify.evidence import Machine
+from outpace.verify.score_types import Score
 from outpace.verify.timing import Speed, Speedup
 from outpace.verify.verdict import Check, Level, Result
 
@@ -60,6 +61,15 @@ class Options(BaseModel):
     model: ModelOptions = ModelOptions()
     trust_patches: bool = False
     restrictions: Restrictions = Restrictions()
+
+    @classmethod
+    def of(cls, job: Job, given: dict[str, Any]) -> "Options":
+        """A score can show no stricter level than `quality`."""
+        return cls.model_validate(({"allow": "quality"} if job.metric else {}) | given)
+
+    def with_notes(self, notes: list[str]) -> "Options":
+        """They reach the models as instructions do."""
+        return self.model_copy(update={"restrictions": self.restrictions.joined(Restrictions(instructions=notes))})
 
     def narrowed(self) -> "Options":
         """No flag loosens what an instruction has set."""
@@ -136,6 +146,8 @@ class Trial(BaseModel):
     """Its numbers were compared with the baseline's, by its light fingerprints or by an audit."""
     output: str = ""
     """The end of what a crashed job printed."""
+    score: float | None = None
+    """With a score as the objective, `speedup` is only its stand-in for the search."""
     place: str = ""
     """The nodes or GPUs, where those were not simply this machine's."""
 
@@ -146,6 +158,7 @@ class Trial(BaseModel):
     @property
     def summary(self) -> str:
         speed = f"{self.speedup:.2f}x, " if self.speedup else ""
+        speed = speed if self.score is None else f"{self.score:.5g}, "
         return f"{speed}{self.status.replace('_', ' ')}" + (f" ({self.detail})" if self.detail else "")
 
 
@@ -185,6 +198,23 @@ class Measurement(BaseModel):
     """Other processes that were seen on the GPUs."""
     phase_shares: tuple[dict[str, float], dict[str, float]]
     break_even_updates: int | None = None
+    unit: str = "an update"
+    """What `update_seconds` are of."""
+    rows: list[tuple[str, str, str]] = []
+    """For work that has no updates: a figure's name, and its value before and after."""
+
+    @classmethod
+    def of_other_work(
+        cls,
+        unit: str,
+        speedups: list[float],
+        seconds: tuple[float, float],
+        peak_bytes: tuple[int, int],
+        rows: list[tuple[str, str, str]],
+    ) -> "Measurement":
+        empty = {"window_updates": 0, "interleaved": False, "startup_seconds": (0, 0), "phase_shares": ({}, {})}
+        known = {"pair_speedups": speedups, "update_seconds": seconds, "peak_bytes": peak_bytes}
+        return cls.model_validate({**empty, **known, "unit": unit, "rows": rows})
 
 
 class Outcome(BaseModel):
@@ -192,6 +222,7 @@ class Outcome(BaseModel):
     level: Level | None = None
     speed: Speed | None = None
     speedup: Speedup | None = None
+    score: Score | None = None
     checks: list[Check] = []
     changes: list[Change] = []
     command: str

@@ -58,7 +58,9 @@ class Run:
         )
 
     def add(self, name: str, record: BaseModel) -> None:
-        self.put(name, record, key=str(len(self.keys(name)) + 1))
+        query = "SELECT count(*) FROM records WHERE run = ? AND name = ?"
+        (count,) = self._database.execute(query, (self.id, name)).fetchone()
+        self.put(name, record, key=str(count + 1))
 
     def get(self, name: str, kind: type[Model], key: str = "") -> Model | None:
         body = self.body(name, key)
@@ -71,7 +73,9 @@ class Run:
         return record
 
     def all(self, name: str, kind: type[Model]) -> list[Model]:
-        return [self.require(name, kind, key) for key in self.keys(name)]
+        query = "SELECT key, sha256, body FROM records WHERE run = ? AND name = ? ORDER BY position"
+        rows = self._database.execute(query, (self.id, name)).fetchall()
+        return [kind.model_validate_json(_unpacked(name, *row)) for row in rows]
 
     def keys(self, name: str) -> list[str]:
         query = "SELECT key FROM records WHERE run = ? AND name = ? ORDER BY position"
@@ -87,12 +91,14 @@ class Run:
     def body(self, name: str, key: str) -> bytes | None:
         query = "SELECT sha256, body FROM records WHERE run = ? AND name = ? AND key = ?"
         row = self._database.execute(query, (self.id, name, key)).fetchone()
-        if row is None:
-            return None
-        with contextlib.suppress(zlib.error, TypeError):
-            if hashlib.sha256(body := zlib.decompress(row[1])).hexdigest() == row[0]:
-                return body
-        raise DamagedRecord(name, key)
+        return None if row is None else _unpacked(name, key, *row)
+
+
+def _unpacked(name: str, key: str, digest: str, packed: bytes) -> bytes:
+    with contextlib.suppress(zlib.error, TypeError):
+        if hashlib.sha256(body := zlib.decompress(packed)).hexdigest() == digest:
+            return body
+    raise DamagedRecord(name, key)
 
 
 @dataclass(frozen=True)
@@ -106,12 +112,26 @@ class Journal:
 
     def latest(self, kind: str | None = None, holding: str = "setup") -> Run | None:
         """The newest run that has a record of that name."""
-        row = self._database.execute(
+        return next(iter(self.runs(kind, holding)), None)
+
+    def runs(self, kind: str | None = None, holding: str = "setup") -> list[Run]:
+        """Newest first."""
+        rows = self._database.execute(
             "SELECT id, started_at FROM runs WHERE kind = coalesce(?, kind) "
-            "AND id IN (SELECT run FROM records WHERE name = ?) ORDER BY id DESC",
+            "AND EXISTS (SELECT 1 FROM records WHERE run = runs.id AND name = ?) ORDER BY id DESC",
             (kind, holding),
-        ).fetchone()
-        return Run(self._database, *row) if row else None
+        )
+        return [Run(self._database, *row) for row in rows.fetchall()]
+
+
+def is_busy(project: Path) -> bool:
+    """Whether an Outpace is working in the folder."""
+    try:
+        with (project / STATE / "lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 @contextlib.contextmanager
@@ -125,7 +145,9 @@ def open_journal(project: Path, exclusive: bool) -> Iterator[Journal]:
         try:
             # Trials run side by side on threads, and each statement stands alone.
             name = path if exclusive or path.exists() else ":memory:"
-            database = sqlite3.connect(name, isolation_level=None, check_same_thread=False, cached_statements=0)
+            database = sqlite3.connect(
+                name, timeout=60, isolation_level=None, check_same_thread=False, cached_statements=0
+            )
             stack.callback(database.close)
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
@@ -151,8 +173,11 @@ def _locked(state: Path) -> Iterator[None]:
     except OSError as error:
         raise OutpaceError(f"Cannot write to {state}: {error.strerror}.", "Run in a folder that you own.") from None
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OutpaceError("Another Outpace is working in this folder.", "Wait for it, or stop it.") from None
+        for _ in range(3):  # `is_busy` holds it for a moment
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.05)
+        else:
+            raise OutpaceError("Another Outpace is working in this folder.", "Wait for it, or stop it.")
         yield

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from outpace.job.patch import Texts
+from outpace.job.spec import Job
 from outpace.journal.records import Options
 from outpace.patches import gates, patterns, prompts, replies
 from outpace.patches.models.model import Model, NoAnswer, TooLong
@@ -43,21 +44,32 @@ class Author:
     profile: str
     kinds: list[str]
     """Of the profile's findings."""
+    work: Job
+    direction: str = ""
     _characters: int = _SOURCE_CHARACTERS
+
+    def briefing(self, texts: Texts) -> dict[str, object]:
+        files = {name: replies.shown(text) for name, text in texts.items()}
+        return {
+            "goal": goal_of(self.work),
+            "kind": self.work.kind,
+            "instructions": self.options.restrictions.instructions,
+            "job": self.job,
+            "profile": self.profile,
+            "patterns": patterns.relevant("".join(files.values()), self.kinds),
+            "files": self._fitting(files),
+        }
 
     def draft(self, texts: Texts, tried: str, setback: Setback | None) -> Draft | None:
         """None when it has no idea left. `texts` has the most important file first. Raises NoAnswer."""
         files = {name: replies.shown(text) for name, text in texts.items()}
         prompt = prompts.render(
             "patch",
+            **self.briefing(texts),
             allow=self.options.allow,
             most_lines=gates.MOST_LINES,
-            instructions=self.options.restrictions.instructions,
-            job=self.job,
-            profile=self.profile,
-            patterns=patterns.relevant("".join(files.values()), self.kinds),
+            direction=self.direction,
             tried=tried,
-            files=self._fitting(files),
             failure=setback and Setback(setback.reply[:_QUOTED_CHARACTERS], setback.feedback[:_QUOTED_CHARACTERS]),
             edits_files=self.model.edits_files,
         )
@@ -93,14 +105,29 @@ class Author:
         return {i: gain for i, gain in gains.items() if 0 <= i < len(changes) and _LEAST_PRIOR <= gain <= _MOST_PRIOR}
 
 
-def review(model: Model, options: Options, diff: str, result: str) -> tuple[bool, str]:
-    """Whether the patch is void, and what was said. A reviewer can only take away, so silence changes nothing."""
-    prompt = prompts.render("review", instructions=options.restrictions.instructions, diff=diff, result=result)
+def goal_of(job: Job) -> str:
+    if job.metric is None:
+        subject = {"training": "PyTorch training job", "serving": "server", "function": "PyTorch function"}[job.kind]
+        return f"make this {subject} faster and leave what it computes unchanged"
+    name, target = job.metric.name, job.metric.target
+    if job.metric.objective == "score":
+        return f"{'raise' if job.metric.maximize else 'lower'} this job's held-out {name}" + " in a fixed time" * bool(
+            job.metric.run_seconds
+        )
+    measure = "less time" if job.metric.objective == "time" else "fewer updates"
+    return f"make this job take {measure} " + (
+        f"with no worse {name}" if target is None else f"to reach {name} {target:g}"
+    )
+
+
+def review(model: Model, options: Options, job: Job, diff: str, result: str, direction: str = "") -> tuple[str, str]:
+    """`keep`, `void` or `stray`, and what was said. A reviewer can only take away, so silence changes nothing."""
+    about = {"goal": goal_of(job), "kind": job.kind, "instructions": options.restrictions.instructions}
     try:
-        text = model.ask(prompt).text
+        text = model.ask(prompts.render("review", **about, direction=direction, diff=diff, result=result)).text
     except NoAnswer as silence:
-        return False, f"not reviewed: {silence}"
-    verdict = re.match(r"\W*(keep|void)\b(?! or)", replies.field(text, "verdict").lower())
+        return "keep", f"not reviewed: {silence}"
+    verdict = re.match(r"\W*(keep|void|stray)\b(?! or|, void)", replies.field(text, "verdict").lower())
     if verdict is None:
-        return False, "not reviewed: the answer held no verdict"
-    return verdict[1] == "void", replies.field(text, "reason") or "no reason was given"
+        return "keep", "not reviewed: the answer held no verdict"
+    return verdict[1], replies.field(text, "reason") or "no reason was given"

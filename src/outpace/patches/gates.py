@@ -28,7 +28,7 @@ _DYNAMIC = {"exec", "eval", "__import__", "globals", "exit", "quit"}
 _FLAGS = re.compile(r"torch\.(backends|.*\.config)\.")
 
 
-def check(before: Texts, after: Texts) -> None:
+def check(before: Texts, after: Texts, recipe_may_change: bool = False) -> None:
     """Raises Refused. `before` holds just the files that may be changed."""
     edits = edits_between(before, after)
     names = sorted({edit.file for edit in edits})
@@ -39,7 +39,7 @@ def check(before: Texts, after: Texts) -> None:
         size = f"{count(lines, 'line')} in {count(len(names), 'file')}"
         raise Refused(f"it changes {size}, and the most is {MOST_LINES} in {MOST_FILES}")
     for name in names:
-        _check_file(*(_parsed(name, texts[name]) for texts in (before, after)))
+        _check_file(_parsed(name, before[name]), _parsed(name, after[name]), recipe_may_change)
 
 
 def _parsed(name: str, text: str) -> Source:
@@ -49,7 +49,7 @@ def _parsed(name: str, text: str) -> Source:
         raise Refused(f"{name} is not valid Python: {error}") from None
 
 
-def _check_file(old: Source, new: Source) -> None:
+def _check_file(old: Source, new: Source, recipe_may_change: bool) -> None:
     if (problem := _compile_error(new)) and not _compile_error(old):  # the job's Python may be newer than this one
         raise Refused(f"{new.name} is not valid Python: {problem}")
     for suspects, why, may_go in (
@@ -58,6 +58,8 @@ def _check_file(old: Source, new: Source) -> None:
         (_replaced_in_libraries, "it replaces part of a library", True),
         (steps.dependence, "it changes what depends on the step number", False),
     ):
+        if recipe_may_change and suspects in (_clocks, steps.dependence):  # as a schedule does
+            continue
         before, after = Counter(suspects(old)), Counter(suspects(new))
         if changed := [*(after - before), *(() if may_go else before - after)]:
             raise Refused(f"{why}: `{changed[0][:80]}` in {new.name}")

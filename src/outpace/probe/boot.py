@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from . import channel, divert, imports, memory_limit, options, saves, schedule, seeds, uploads
+from . import channel, counting, divert, imports, memory_limit, options, saves, schedule, seeds, uploads
 
 
 def start() -> None:
@@ -24,6 +24,8 @@ def start() -> None:
         options.describe_when_it_ends(lambda found: channel.note(config, "description", json.dumps(found)))
     if config["resume_from"]:
         schedule.ask_to_resume(config["resume_from"])
+    if config["count_updates"]:
+        imports.after("torch", lambda torch: counting.install(config["temporary"]))
     if config["observe"]:
         imports.after("torch", lambda torch: _attach(config))
 

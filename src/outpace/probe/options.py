@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from collections.abc import Callable
@@ -83,5 +84,9 @@ def trainers() -> list[Any]:
 def _trainer_arguments() -> dict[str, Any]:
     for trainer in trainers():
         attention = getattr(getattr(trainer.model, "config", None), "_attn_implementation", None)
-        return {**_scalars(vars(trainer.args)), "attn_implementation": scalar(attention)}
+        given = {field.name for field in dataclasses.fields(trainer.args) if field.init}  # others are derived
+        return {
+            **{k: v for k, v in _scalars(vars(trainer.args)).items() if k in given},
+            "attn_implementation": scalar(attention),
+        }
     return {}

@@ -10,7 +10,7 @@ from . import imports
 
 
 def install() -> None:
-    seed = 1234 + _rank()
+    seed = int(os.environ.get("OUTPACE_SEED", 1234)) + _rank()  # a scored run has one of its own
     random.seed(seed)
     imports.after("numpy.random", lambda module: _seed_numpy(module, seed))
     imports.after("torch", lambda torch: torch.manual_seed(seed))

@@ -1,11 +1,13 @@
 """The HTML report's charts, as inline SVG."""
 
 import io
+import math
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter
+from matplotlib.ticker import FormatStrFormatter, MaxNLocator
 
 from outpace.diagnose.diagnosis import PHASES
 from outpace.report.view import View
@@ -26,10 +28,14 @@ _STYLE = {
 def draw(view: View) -> dict[str, str]:
     charts = {}
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        for name, height, plot in (("trajectory", 2.6, _trajectory), ("phases", 1.8, _phases)):
+        for name, height, plot in (
+            ("trajectory", 2.6, _trajectory),
+            ("phases", 1.8, _phases),
+            ("directions", 2.8, _directions),
+        ):
             figure = Figure(figsize=(8, height), layout="constrained")
             if plot(figure.subplots(), view):
-                figure.legend(loc="outside upper left", ncols=7)
+                figure.legend(loc="outside upper left", ncols=3 if name == "directions" else 7)
                 text = io.StringIO()
                 blank = dict.fromkeys(("Date", "Creator", "Format", "Type"))
                 figure.savefig(text, format="svg", transparent=True, metadata=blank)
@@ -38,7 +44,7 @@ def draw(view: View) -> dict[str, str]:
 
 
 def _trajectory(axes: Axes, view: View) -> bool:
-    if not view.trials:
+    if not view.trials or view.evolution or any(trial.score is not None for trial in view.trials):
         return False
     best = [1.0]
     for trial in view.trials:
@@ -63,12 +69,33 @@ def _trajectory(axes: Axes, view: View) -> bool:
     return True
 
 
+def _directions(axes: Axes, view: View) -> bool:
+    """Stacked by the logarithm, on which gains add."""
+    if not (evolution := view.evolution) or not evolution.milestones:
+        return False
+    named, steps = [direction for direction, _, _ in evolution.gains[: len(_PHASE_COLOURS) - 1]], evolution.steps
+    layers = [[step.get(direction.number, 0.0) for step in steps] for direction in named]
+    rest = [sum(step.values()) - sum(own) for step, own in zip(steps, zip(*layers, strict=True), strict=True)]
+    others = [rest] if len(evolution.gains) > len(named) else []
+    heights = [np.cumsum([0.0, *layer, 0.0]) for layer in (*layers, *others)]
+    versions = [0, *(milestone.node for milestone in evolution.milestones), len(evolution.nodes) + 1]
+    titles = [direction.title[:40].replace("$", r"\$").lstrip("_") for direction in named] + ["others"] * len(others)
+    axes.stackplot(np.maximum.accumulate(versions), heights, labels=titles, colors=_PHASE_COLOURS, step="post")
+    whole = sum(height[-1] for height in heights)
+    axes.yaxis.set_major_formatter(lambda y, _: f"{y / whole:.0%}" if evolution.is_scored else f"{math.exp(y):.2f}x")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_xlabel("version")
+    return True
+
+
 def _phases(axes: Axes, view: View) -> bool:
     if measured := view.outcome.measurement:
         bars = list(zip(("before", "after"), measured.phase_shares, measured.update_seconds, strict=True))
     elif view.diagnosis:
         bars = [("baseline", view.diagnosis.phase_shares, view.diagnosis.update_seconds)]
     else:
+        return False
+    if not bars[0][1]:
         return False
     starts = [0.0] * len(bars)
     for phase, colour in zip(PHASES, _PHASE_COLOURS, strict=True):

@@ -52,6 +52,8 @@ def print_report(view: View) -> None:
     if learnt := [row for row in view.learnt if row[0] not in ("Experience", "Advice held")]:
         out.print()
         print_rows(out, learnt)
+    if view.evolution and outcome.changes and view.evolution.gains:
+        print_tables(out, {"Gain by direction, from trials": [*view.evolution.gain_rows]})
     if not outcome.changes and view.profile and view.profile.findings:
         print_tables(out, {"The profile found": profile_text.finding_rows(view.profile.findings[:3])})
     if outcome.findings and (used := outcome.findings.experience):

@@ -1,6 +1,7 @@
 """A run as every report shows it: the records, and the sentences that they share."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from outpace.diagnose.profile import Profile
 from outpace.journal.records import Change, Cost, Offer, Outcome, Setup, Trial, Usage, label
 from outpace.journal.store import Run
 from outpace.report import profile_text
+from outpace.report.evolution import Evolution
 from outpace.run.place import Holding
 from outpace.units import count, duration, size
 from outpace.verify.verdict import Check, Verdict
@@ -17,6 +19,7 @@ _LEVELS = {
     "bitwise": "computes the same numbers, bit for bit",
     "rounding": "computes the same thing, up to rounding",
     "precision": "computes the same thing in other number formats",
+    "quality": "scores no worse. It need not compute the same thing",
 }
 _ISOLATIONS = {
     "bubblewrap": "bubblewrap: an overlay on the project, all else read-only but caches",
@@ -25,6 +28,7 @@ _ISOLATIONS = {
 }
 _STATUSES = {"pass": "pass", "fail": "fail", "unchecked": "unchecked", "not_applicable": "not applicable"}
 _AUTHORS = {"rewrite": "built in", "model": "a model", "agent": "an agent"}
+_MOST_ROWS = 200
 Rows = list[tuple[str, str]]
 
 
@@ -44,6 +48,19 @@ class View:
         trials, costs = run.all("trial", Trial), run.all("cost", Cost)
         return cls(run, setup, outcome, run.get("diagnosis", Diagnosis), trials, costs, path)
 
+    @cached_property
+    def evolution(self) -> Evolution | None:
+        return Evolution.of(self.run)
+
+    @cached_property
+    def offers(self) -> list[Offer]:
+        return self.run.all("offer", Offer)
+
+    @property
+    def shown_trials(self) -> list[Trial]:
+        """Of a long run, the latest. The JSON report has them all."""
+        return self.trials[-_MOST_ROWS:]
+
     @property
     def profile(self) -> Profile | None:
         return self.run.get("profile", Profile)
@@ -58,7 +75,7 @@ class View:
         tried = {name for trial in self.trials for name in trial.settings}
         used = {change.key for change in self.outcome.changes}
         rows: list[tuple[str, ...]] = []
-        for offer in self.run.all("offer", Offer):
+        for offer in self.offers if not self.evolution else ():
             patch = offer.patch
             fate = "in the result" if patch.key in used else "not used" if offer.status == "offered" else offer.status
             if patch.key in tried or patch.author != "rewrite":
@@ -74,13 +91,21 @@ class View:
     def tone(self) -> str:
         if self.outcome.result in ("different", "failed") or self.outcome.speed == "slower":
             return "bad"
-        return "good" if self.outcome.result == "same" and self.outcome.speed == "faster" else "plain"
+        gained = self.outcome.speed == "faster" or (self.outcome.score and self.outcome.score.standing == "better")
+        return "good" if self.outcome.result == "same" and gained else "plain"
 
     @property
     def headline(self) -> str:
         outcome, speedup = self.outcome, self.outcome.speedup
         if outcome.result != "same":
             return outcome.result.capitalize()
+        if speedup is None and outcome.score:
+            better = outcome.score.standing == "better"
+            return (
+                f"{outcome.score.name} {outcome.score.baseline:.4g} to {outcome.score.candidate:.4g}"
+                if better
+                else "No worse"
+            )
         if speedup is None:
             return "No gain found" if self.is_search else "Same"
         words = {
@@ -104,8 +129,13 @@ class View:
         if speedup and measured:
             lines.append(
                 f"Its speedup is {speedup.low:.2f}x to {speedup.high:.2f}x with 95% confidence, from "
-                f"{count(len(measured.pair_speedups), 'fresh pair')} of runs: an update takes "
+                f"{count(len(measured.pair_speedups), 'fresh pair')} of runs: {measured.unit} takes "
                 f"{duration(measured.update_seconds[1])} against {duration(measured.update_seconds[0])}."
+            )
+        if (score := outcome.score) and outcome.result == "same":
+            lines.append(
+                f"Its gain in {score.name} is {score.low:+.3g} to {score.high:+.3g} with 95% confidence, from "
+                f"{count(score.seeds, 'fresh seed')}: {score.candidate:.5g} against {score.baseline:.5g}."
             )
         if measured and outcome.speed == "faster" and (measured.break_even_updates or 0) > 1:
             lines.append(
@@ -173,8 +203,8 @@ class View:
     @property
     def before_and_after(self) -> list[tuple[str, str, str]]:
         measured = self.outcome.measurement
-        if measured is None:
-            return []
+        if measured is None or measured.rows:
+            return measured.rows if measured else []
         rows = [
             ("Update", *map(duration, measured.update_seconds)),
             ("Start-up", *map(duration, measured.startup_seconds)),
@@ -234,12 +264,14 @@ class View:
             "format": 1,
             **self.outcome.model_dump(mode="json"),
             "summary": [self.headline, *self.why],
+            "kind": self.setup.job.kind,
             "report": str(self.path),
             "baseline_command": self.setup.job.command,
             "isolation": self.setup.isolation,
             "sources": self.setup.sources,
             "trials": [trial.model_dump(mode="json") for trial in self.trials],
-            "patches": [offer.as_json() for offer in self.run.all("offer", Offer)],
+            "patches": [offer.as_json() for offer in self.offers],
+            "evolution": self.evolution and self.evolution.as_json(),
             "profile": profile.as_json() if (profile := self.profile) else None,
             "restrictions": self.setup.options.restrictions.model_dump(),
             "model_usage": usage.model_dump() if (usage := self.run.get("usage", Usage)) else None,
@@ -254,6 +286,8 @@ def _factor(estimate: float, low: float | None, high: float | None) -> str:
 
 
 def diagnosis_rows(found: Diagnosis) -> Rows:
+    if found.facts:
+        return [*found.facts, *[("Hardware", found.machine.hardware)] * bool(found.machine.hardware)]
     speed = f"{found.samples_per_second:,.1f} samples a second"
     rows = [
         ("Update", f"{duration(found.update_seconds)}, after {duration(found.startup_seconds)} of start-up"),

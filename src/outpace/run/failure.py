@@ -30,6 +30,9 @@ class LaunchFailed(Exception):
         self.reading = triage.read(f"{output}\n{detail}")
         self.reading.machine_fault |= cause == "lost"
         errors = [line for line in _ERROR_LINE.findall(self.output) if "ChildFailedError" not in line]
+        errors = [
+            line for line in errors if "CalledProcessError" not in line
+        ] or errors  # a launcher's, after its job's
         if self.reading.cause not in ("unknown", "killed"):  # the root cause, which other errors may follow
             errors.append(self.reading.log.partition("\n")[0][:300])
         self.summary = f"{detail}: {errors[-1]}" if errors and cause == "crashed" else detail

@@ -58,6 +58,13 @@ def prepare(request: Request) -> Sandbox:
     return replace(sandbox, confine=functools.partial(_seal, handled, rules, seccomp.no_network() or b""))
 
 
+def hide(hidden: list[Path]) -> None:
+    """Refuses nothing but reading these. Moving a file between folders has to be allowed in so many words."""
+    refer = _REFER * (_version() >= 2)
+    rules = dict.fromkeys(_all_but(hidden, Path("/")), _READ_FILE) | {Path("/"): refer}
+    _confine(struct.pack("=Q", _READ_FILE | refer), rules)
+
+
 def _all_but(hidden: list[Path], folder: Path) -> Iterator[Path]:
     """Landlock can only allow, so a path is hidden by allowing all that lies beside the way to it."""
     try:

@@ -109,6 +109,9 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         """A file in the job's `TMPDIR`."""
         return self._execution.read(name)
 
+    def written(self, most_bytes: int) -> dict[str, bytes]:
+        return self._execution.written(most_bytes)
+
     def _exchange(self, order: str, **fields: Any) -> list[Event]:
         for rank in self.ranks:
             rank.reply = None

@@ -20,7 +20,7 @@ from outpace.run.place import State
 from outpace.run.spawn import Mode
 from outpace.run.workspace import Workspace
 
-_TAIL_BYTES, _SMALL_BYTES, _MOST_FILES = 32 << 10, 1 << 20, 50
+_TAIL_BYTES, _MOST_FILES = 32 << 10, 200
 
 
 @dataclass
@@ -59,7 +59,7 @@ class LocalExecution:
 
     def start(self, variant: Variant, mode: Mode) -> None:
         self.prepare(variant, mode)
-        self._command = self.spawn(spawn.words_for(self._workspace, self.sandbox, variant, self.variables), {})
+        self._command = self.spawn(spawn.words_for(self._workspace, self.sandbox, variant, mode, self.variables), {})
 
     def prepare(self, variant: Variant, mode: Mode) -> None:
         """On a job's further nodes, nothing starts until its script says so."""
@@ -109,12 +109,11 @@ class LocalExecution:
         path = self.sandbox.scratch / "tmp" / name
         return path.read_bytes() if path.is_file() and not path.is_symlink() else None
 
-    def written_files(self) -> dict[str, bytes]:
-        """The small files that the job has written in its folder, newest first."""
+    def written(self, most_bytes: int) -> dict[str, bytes]:
         root = self.sandbox.changes or self.sandbox.folder
         paths = [Path(folder, name) for folder, _, names in os.walk(root) for name in names]
         stats = [(path, path.lstat()) for path in paths if path.suffix != ".pyc" and not path.is_symlink()]
-        fresh = [(s.st_mtime, p) for p, s in stats if s.st_mtime > self._prepared_at and s.st_size <= _SMALL_BYTES]
+        fresh = [(s.st_mtime, p) for p, s in stats if s.st_mtime > self._prepared_at and s.st_size <= most_bytes]
         newest = [path for _, path in sorted(fresh, reverse=True)[:_MOST_FILES] if path.is_file()]
         return {path.relative_to(root).as_posix(): path.read_bytes() for path in newest}
 

@@ -48,6 +48,9 @@ class Execution(Protocol):
     def read(self, name: str) -> bytes | None:
         """A file in the job's `TMPDIR`."""
 
+    def written(self, most_bytes: int) -> dict[str, bytes]:
+        """The newest files that the job has written in its folder, each of at most that size."""
+
     def stop(self) -> None: ...
 
     def close(self) -> None: ...

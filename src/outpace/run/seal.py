@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from outpace.experience.bank import home as outpace_home
@@ -14,9 +15,9 @@ _PRIVATE_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSI
 _ASSIGNMENT = re.compile(rb"^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=.*$", re.MULTILINE)
 
 
-def hidden(project: Path, scratch: Path) -> list[Path]:
+def hidden(project: Path, scratch: Path, more: Sequence[Path]) -> list[Path]:
     home, hub = Path.home(), hugging_face_home(os.environ)
-    paths = [project / ".outpace", scratch, outpace_home(), hub / "token", hub / "stored_tokens"]
+    paths = [project / ".outpace", scratch, outpace_home(), hub / "token", hub / "stored_tokens", *more]
     # Shell start-up files export keys, and histories hold them.
     paths += [*(home / name for name in _KEY_FOLDERS), *(path for path in home.glob(".*") if path.is_file())]
     found = sorted({path.resolve() for path in paths if os.path.exists(path)})

@@ -39,6 +39,9 @@ class Mode:
     profile: bool = False
     trace_modules: bool = False
     """In a profile, from the start."""
+    prefix: tuple[str, ...] = ()
+    """A program of ours that gets the command as its arguments."""
+    count_updates: bool = False
     observe: bool = True
     """False for a command that is only run in the workspace, such as the user's tests."""
 
@@ -46,7 +49,7 @@ class Mode:
 def build_sandbox(workspace: Workspace, request: Request, variant: Variant) -> Sandbox:
     request = replace(request, files=_keeping_the_probe(workspace.project, variant).files)
     if variant.sealed:
-        request = replace(workspace.sealed(request), caches=[workspace.cache_of(variant.key)])
+        request = replace(workspace.sealed(request, variant.hidden), caches=[workspace.cache_of(variant.key)])
     else:
         variables = environment.inherited(variant.command.environment)
         request = replace(request, caches=environment.caches(variables, [workspace.project, *workspace.protected]))
@@ -87,14 +90,17 @@ def variables_for(
     return variables
 
 
-def words_for(workspace: Workspace, sandbox: Sandbox, variant: Variant, variables: dict[str, str]) -> list[str]:
+def words_for(
+    workspace: Workspace, sandbox: Sandbox, variant: Variant, mode: Mode, variables: dict[str, str]
+) -> list[str]:
     variant = _keeping_the_probe(workspace.project, variant)
     words = cluster.on_the_first_node(workspace.project, variant.command.with_secrets())
     words = [_into_copy(word, workspace.project, sandbox.folder, variant) for word in words]
     if slurm.split(words)[0] == "srun":
         words[0] = variables.get(SRUN_PATH, words[0])
-    _require_program(words[0], sandbox.folder, variables, variant)
-    return words
+    if "-m" not in mode.prefix:  # which takes a function or a model, not a program
+        _require_program(words[0], sandbox.folder, variables, variant)
+    return [*mode.prefix, *words]
 
 
 def start(sandbox: Sandbox, words: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -63,9 +63,11 @@ class Workspace:
         (scratch / "tmp").mkdir(parents=True)
         return Request(self.project, scratch, {}, [], self.outputs)
 
-    def sealed(self, request: Request) -> Request:
-        closed = Seal(seal.hidden(self.project, self.scratch), [self.probe_folder])
-        return replace(request, files={**request.files, **seal.without_keys(self.project)}, seal=closed)
+    def sealed(self, request: Request, also_hidden: Sequence[Path] = ()) -> Request:
+        closed = Seal(seal.hidden(self.project, self.scratch, also_hidden), [self.probe_folder])
+        # A copy of the project would hold them again.
+        copies = {str(path.relative_to(self.project)): b"" for path in also_hidden if path.is_relative_to(self.project)}
+        return replace(request, files={**request.files, **seal.without_keys(self.project), **copies}, seal=closed)
 
     def can_seal(self) -> bool:
         return self.isolation != "copy" and ISOLATIONS[self.isolation].works(self.sealed(self.new_request()))

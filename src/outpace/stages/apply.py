@@ -48,8 +48,12 @@ def apply(project: Path, journal: Journal, branch: str | None) -> Applied:
     applied = Applied(command=outcome.command, files=sorted(files), branch=branch)
     receipt = _Receipt(run=run.id, applied=applied, original_command=setup.job.launch.text())
     if branch:
-        assert outcome.speedup is not None
-        message = f"Speed up training {outcome.speedup.estimate:.2f}x\n\nMeasured with:\n\n    {outcome.command}\n"
+        subject = (
+            "Improve the score"
+            if outcome.speedup is None
+            else f"Speed up {setup.job.kind} {outcome.speedup.estimate:.2f}x"
+        )
+        message = f"{subject}\n\nMeasured with:\n\n    {outcome.command}\n"
         receipt.commit = git.commit_to_new_branch(project, branch, files, list(setup.sources), message)
         _write_receipt(project, receipt, {})
     else:

@@ -3,11 +3,13 @@
 import contextlib
 
 from outpace import clock
+from outpace.diagnose.diagnosis import Diagnosis
 from outpace.diagnose.profile import Profile, Scene
 from outpace.diagnose.recording import split
 from outpace.errors import OutpaceError
 from outpace.job.patch import Patch, Texts, patched
 from outpace.journal.records import Expectations, Note, Offer, Outcome, label
+from outpace.journal.store import Run
 from outpace.patches import patterns
 from outpace.patches.author import Author, Setback
 from outpace.patches.models.model import Model, NoAnswer
@@ -17,6 +19,7 @@ from outpace.run.failure import LaunchFailed
 from outpace.search.space import Point
 from outpace.stages import submission
 from outpace.stages.campaign import Campaign
+from outpace.stages.menu import Menu
 
 _REPAIRS = 2
 _RESERVES = 2
@@ -24,19 +27,24 @@ _RESERVES = 2
 _PRIORS_SHARE, _LESSON_SECONDS = 0.1, 60.0
 
 
+def author_for(run: Run, menu: Menu, diagnosis: Diagnosis, model: Model, notes: list[str]) -> Author:
+    profile, machine = run.get("profile", Profile, "latest") or run.get("profile", Profile), diagnosis.machine
+    facts = [("Command", menu.job.command), ("Device", f"{machine.ranks} x {machine.device_name}")]
+    facts += [("Versions", label(dict(machine.versions))), *diagnosis_rows(diagnosis)]
+    return Author(
+        model,
+        menu.options.with_notes(notes),
+        job="\n".join(f"{name}: {value}" for name, value in facts),
+        profile=profile_text.plain(profile) if profile else "none",
+        kinds=[finding.kind for finding in (*profile.findings, *profile.hot_spots)] if profile else [],
+        work=menu.job,
+    )
+
+
 class Authoring:
     def __init__(self, campaign: Campaign, model: Model) -> None:
         self._campaign, self._context, self._model = campaign, campaign.context, model
-        profile, machine = self._context.run.get("profile", Profile), campaign.diagnosis.machine
-        facts = [("Command", campaign.menu.job.command), ("Device", f"{machine.ranks} x {machine.device_name}")]
-        facts += [("Versions", label(dict(machine.versions))), *diagnosis_rows(campaign.diagnosis)]
-        self._author = Author(
-            model,
-            campaign.menu.options,
-            job="\n".join(f"{name}: {value}" for name, value in facts),
-            profile=profile_text.plain(profile) if profile else "none",
-            kinds=[finding.kind for finding in (*profile.findings, *profile.hot_spots)] if profile else [],
-        )
+        self._author = author_for(self._context.run, campaign.menu, campaign.diagnosis, model, [])
 
     def ask_for_priors(self) -> None:
         menu, run = self._campaign.menu, self._context.run
@@ -57,7 +65,8 @@ class Authoring:
                 return
             if not campaign.menu.texts:
                 raise NoAnswer("no file may be changed; see `editable` in outpace.yaml")
-            submission.seal(campaign)
+            submission.seal(self._context, campaign.workload)
+            campaign.reopen()
             for offer in campaign.offers:
                 if offer.status == "untried" and not campaign.menu.objection(offer.patch) and self._has_room():
                     self._judge(offer)
@@ -88,7 +97,7 @@ class Authoring:
             draft = self._author.draft(self._texts(base), self._tried(), setback)
             if draft is None:
                 return setback is not None
-            offer = submission.admit(campaign, draft, "model", [base])
+            offer = submission.admit(self._context, campaign.menu, campaign.offers, draft, "model", [base])
             offer.repairs = earlier
             self._context.run.put("offer", offer, offer.patch.name)
             output = self._judge(offer) if offer.status == "untried" else ""
@@ -118,18 +127,21 @@ class Authoring:
         return "\n".join(lines + [f"{o.patch.key} is: {o.patch.title}" for o in campaign.offers if o.patch.edits])
 
 
-def keep_what_worked(campaign: Campaign, outcome: Outcome, model: Model | None) -> None:
+def keep_what_worked(run: Run, menu: Menu, outcome: Outcome, model: Model | None) -> None:
     """Each written patch that clearly gave part of a confirmed gain becomes a pattern. No code goes into one."""
-    run = campaign.context.run
-    helped = {change.key for change in outcome.changes if (change.gain_low or 0) > 1 or len(outcome.changes) == 1}
-    for patch in campaign.menu.patches:
+    helped = {
+        change.key
+        for change in outcome.changes
+        if (change.gain_low or 0) > 1 or len(outcome.changes) == 1 or run.keys("course")
+    }
+    for patch in menu.patches:
         if patch.author == "rewrite" or patch.key not in helped or run.get("lesson", Note, patch.name):
             continue
         learnt = []
         if model:
             model.deadline = clock.now() + _LESSON_SECONDS
             with contextlib.suppress(NoAnswer):
-                learnt = list(patterns.distil(model, campaign.menu.diff(patch), "a verified patch", is_patch=True))[:1]
+                learnt = list(patterns.distil(model, menu.diff(patch), "a verified patch", is_patch=True))[:1]
         profile = run.get("profile", Profile)
         for pattern in learnt or patterns.from_its_author(patch, profile.findings if profile else []):
             with contextlib.suppress(OutpaceError):

@@ -1,6 +1,7 @@
 """Judges any change: two commands, or one command at two git revisions."""
 
 import contextlib
+from typing import Any
 
 from outpace.job import git, variant, yaml_file
 from outpace.job.command import Command
@@ -11,34 +12,46 @@ from outpace.journal.store import Run
 from outpace.run.failure import LaunchFailed
 from outpace.stages.session import Session
 from outpace.verify.verdict import Verdict
-from outpace.workloads.training.training import Training
+from outpace.workloads.kinds import workload_for
 
 
 def at_revision(session: Session, command: Command, revision: str | None) -> Variant:
     return Variant(command, git.differences_from(session.project, revision) if revision else {})
 
 
-def compare(session: Session, baseline: Variant, candidate: Variant, options: Options, checks_only: bool) -> Run:
+def compare(
+    session: Session,
+    baseline: Variant,
+    candidate: Variant,
+    given: dict[str, Any],
+    work: dict[str, Any],
+    checks_only: bool,
+) -> Run:
     path = session.project / yaml_file.NAME
     written = yaml_file.read(path) if path.exists() else Job()
-    job = written.model_copy(update={"command": baseline.command.text(), "settings": {}})
+    job = written.with_work(work).model_copy(update={"command": baseline.command.text(), "settings": {}})
+    options = Options.of(job, given)
     context = session.begin("compare", job, options, also=[candidate.command])
-    training = Training(context, job, baseline, options)
-    verdict = training.verify_finalist(candidate, spare_seconds=0.0 if checks_only else context.seconds_left / 2)
+    workload = workload_for(context, job, baseline, options)
+    verdict = workload.verify_finalist(candidate, spare_seconds=0.0 if checks_only else context.seconds_left / 2)
     outcome = _outcome(session, verdict, baseline, candidate)
-    if not checks_only and verdict.result in ("same", "unproven"):
-        confirmation = training.confirm(candidate)
+    if job.metric or (not checks_only and verdict.result in ("same", "unproven")):  # a score's one check is its seeds
+        confirmation = workload.confirm(candidate)
         outcome = _outcome(session, confirmation.verdict, baseline, candidate)
+        outcome.score = confirmation.score
         if outcome.result in ("same", "unproven"):  # a wrong result has no speedup
             outcome.speedup, outcome.measurement = confirmation.speedup, confirmation.measurement
-            outcome.speed = confirmation.speedup.speed if confirmation.speedup else "inconclusive"
-        if not confirmation.settled:
+            untimed = job.metric and job.metric.objective == "score"
+            outcome.speed = confirmation.speedup.speed if confirmation.speedup else None if untimed else "inconclusive"
+        if not confirmation.settled and outcome.result != "failed":
             outcome.complete = False
-            outcome.notes.append("The time ran out before the speed was clear. Raise `--time` for more pairs.")
+            outcome.notes.append("The time ran out before the answer was clear. Raise `--time` for more pairs.")
     if outcome.result == "different":
         with contextlib.suppress(LaunchFailed):
-            outcome.notes += [found.sentence for found in [training.locate(candidate)] if found]
-    outcome.machine = training.baseline_audit.machine
+            outcome.notes += [found.sentence for found in [workload.locate(candidate)] if found]
+        if options.allow == "quality" and not job.metric:
+            outcome.notes.append("Whether another recipe is no worse takes a score: name it with `--metric`.")
+    outcome.machine = workload.machine
     context.run.put("outcome", outcome)
     return context.run
 

@@ -9,17 +9,18 @@ from outpace.run.failure import LaunchFailed
 from outpace.stages.menu import Menu
 from outpace.units import count, duration, size
 from outpace.workloads.context import Context
-from outpace.workloads.training.training import Training
+from outpace.workloads.kinds import workload_for
+from outpace.workloads.seam import Workload
 
 
-def doctor(context: Context) -> tuple[Training, Diagnosis]:
+def doctor(context: Context) -> tuple[Workload, Diagnosis]:
     project, run = context.workspace.project, context.run
     setup = run.require("setup", Setup)
     for name, setting in setup.job.settings.items():  # a setting that cannot be written fails before any launch
         variant.build(project, setup.job, {name: [*setting.values, setting.current or 1][0]})
-    training = Training(context, setup.job, variant.build(project, setup.job, {}), setup.options)
-    diagnosis, verdict = training.examine()
-    setup.sources = variant.hashes(project, list(training.baseline_audit.sources)) | setup.sources
+    workload = workload_for(context, setup.job, variant.build(project, setup.job, {}), setup.options)
+    diagnosis, verdict = workload.examine()
+    setup.sources = variant.hashes(project, workload.sources) | setup.sources
     run.put("setup", setup)
     if verdict.result != "same":
         blocking = next(check for check in verdict.checks if check.blocks)
@@ -30,26 +31,29 @@ def doctor(context: Context) -> tuple[Training, Diagnosis]:
         )
     run.put("diagnosis", diagnosis)
     run.put("verdict", verdict, "baseline")
+    usual = f"{duration(diagnosis.update_seconds)} an update, {size(diagnosis.peak_bytes)}, noise {diagnosis.noise:.1%}"
     context.progress.done(
-        f"baseline: {duration(diagnosis.update_seconds)} an update, {size(diagnosis.peak_bytes)}, "
-        f"noise {diagnosis.noise:.1%}, isolated by {setup.isolation}"
+        f"baseline: {', '.join(diagnosis.facts[0]) if diagnosis.facts else usual}, isolated by {setup.isolation}"
     )
     if not run.keys("profile") and not run.keys("no_profile"):
-        _profile(context, training)
-    return training, diagnosis
+        _profile(context, workload)
+    return workload, diagnosis
 
 
-def _profile(context: Context, training: Training) -> None:
+def _profile(context: Context, workload: Workload) -> None:
     """And the rewrites that it suggests. A job that cannot be profiled can still be searched."""
     menu, run = Menu.of(context.workspace.project, context.run), context.run
     try:
-        profile, scene = training.profile(menu.variant({}))
+        seen = workload.profile(menu.variant({}))
     except LaunchFailed as failure:
         if failure.cause != "out_of_time":
             run.put(
                 "no_profile", Note(text=f"No profile was made, and so no rewrite: watched, the job {failure.summary}.")
             )
         return
+    if seen is None:
+        return
+    profile, scene = seen
     for patch in rewrites.find(menu.texts, scene):
         run.put("offer", Offer(patch=patch), patch.name)
     run.put("scene", scene)

@@ -6,9 +6,11 @@ from outpace.journal.records import Options, Outcome, Setup, Trial
 from outpace.run.failure import LaunchFailed
 from outpace.search.space import Point
 from outpace.stages.campaign import Campaign
+from outpace.stages.menu import Menu
 from outpace.units import count
 from outpace.verify.verdict import Verdict, within
 from outpace.workloads.context import Context
+from outpace.workloads.seam import Confirmation
 
 _OF_THE_BASELINE_ALONE = ("completes", "finite", "clocks", "reproduces")
 _MOST_FINALISTS = 4
@@ -27,6 +29,8 @@ class Finals:
     def _or_the_earlier(self, outcome: Outcome) -> Outcome:
         """A resume keeps a confirmed gain that is clearly larger. The larger of two close ones would flatter."""
         earlier = self._context.run.get("outcome", Outcome)
+        if earlier and earlier.score and earlier.changes and not outcome.changes and earlier.choice not in self._timed:
+            return earlier.model_copy(update={"complete": outcome.complete})
         if not (earlier and earlier.speedup and _still_allowed(earlier, self._menu.options)):
             return outcome
         settings = earlier.choice
@@ -58,12 +62,12 @@ class Finals:
                 if failure.cause == "out_of_time" or trial.fate == "machine_fault":
                     why = f"a run {failure.summary}. `--resume` tries again"
                     campaign.notes.append(f"The best candidate was not confirmed: {why}.")
-                    return _no_gain(self._context, complete=False)
+                    return no_gain(self._context, complete=False)
             if trial.fate == "ran":
                 too_slow.append(point)
             else:
                 campaign.record(trial)
-        return _no_gain(self._context, complete=True)
+        return no_gain(self._context, complete=True)
 
     def _confirm(self, trial: Trial) -> Outcome | None:
         candidate, notes = self._menu.variant(trial.settings), self._campaign.notes
@@ -72,37 +76,51 @@ class Finals:
         best = f"The best candidate ({trial.label})"
         if self._campaign.runner.reject_unless_same(trial, confirmation.verdict):
             return None
-        if speedup is None or measurement is None:
+        if measurement is None or not (speedup or confirmation.score):
             notes.append(f"{best} was not confirmed before the time ran out. `--resume` goes on from here.")
-            return _no_gain(self._context, complete=False)
+            return no_gain(self._context, complete=False)
         self._timed.append(trial.settings)
-        if speedup.speed != "faster":
+        if not confirmation.shows_a_gain:
             more = "" if confirmation.settled else " `--resume` adds more pairs."
-            notes.append(f"{best} measured {speedup.low:.2f}x to {speedup.high:.2f}x, which is no sure gain.{more}")
-            return _no_gain(self._context, complete=confirmation.settled)
+            notes.append(f"{best} measured {interval_of(confirmation)}, which is no sure gain.{more}")
+            return no_gain(self._context, complete=confirmation.settled)
         length, break_even = self._menu.options.run_length, measurement.break_even_updates or 0
         if length and break_even > length:
             notes.append(f"{best} starts so slowly that it pays only after {count(break_even, 'update')}.")
             return None
         if (
             candidate.sealed
+            and not measurement.rows
             and (faster := self._campaign.diagnosis.update_seconds / measurement.update_seconds[0]) > _SEAL_MATTERS
         ):
             notes.append(
                 f"Both sides were timed without network and keys, and the baseline ran {faster:.1f} times as fast as "
                 "earlier. If it does more with them, your gain will be smaller."
             )
-        return Outcome(
-            **dict(confirmation.verdict),
-            speed=speedup.speed,
-            speedup=speedup,
-            changes=self._menu.changes(trial.settings),
-            command=candidate.command.text(),
-            patch=variant.diff(self._menu.project, self._menu.variant({}), candidate),
-            files={name: variant.sha256(content) for name, content in candidate.files.items()},
-            measurement=measurement,
-            complete=confirmation.settled,
-        )
+        return outcome_of(self._menu, trial.settings, confirmation)
+
+
+def interval_of(confirmation: Confirmation) -> str:
+    if speedup := confirmation.speedup:
+        return f"{speedup.low:.2f}x to {speedup.high:.2f}x"
+    assert confirmation.score is not None
+    return f"a gain of {confirmation.score.low:+.3g} to {confirmation.score.high:+.3g}"
+
+
+def outcome_of(menu: Menu, choice: Choice, confirmation: Confirmation) -> Outcome:
+    candidate = menu.variant(choice)
+    return Outcome(
+        **dict(confirmation.verdict),
+        speed=confirmation.speedup.speed if confirmation.speedup else None,
+        speedup=confirmation.speedup,
+        score=confirmation.score,
+        changes=menu.changes(choice),
+        command=candidate.command.text(),
+        patch=variant.diff(menu.project, menu.variant({}), candidate),
+        files={name: variant.sha256(content) for name, content in candidate.files.items()},
+        measurement=confirmation.measurement,
+        complete=confirmation.settled,
+    )
 
 
 def _still_allowed(outcome: Outcome, options: Options) -> bool:
@@ -111,7 +129,7 @@ def _still_allowed(outcome: Outcome, options: Options) -> bool:
     return not options.memory_cap_bytes or outcome.measurement.peak_bytes[1] <= options.memory_cap_bytes
 
 
-def _no_gain(context: Context, complete: bool) -> Outcome:
+def no_gain(context: Context, complete: bool) -> Outcome:
     verdict, job = context.run.require("verdict", Verdict, "baseline"), context.run.require("setup", Setup).job
     checks = [check for check in verdict.checks if check.name in _OF_THE_BASELINE_ALONE]
     return Outcome(result="same", checks=checks, command=job.launch.text(), complete=complete)

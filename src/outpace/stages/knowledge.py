@@ -24,14 +24,16 @@ class Knowledge:
         self._menu, self._diagnosis, self._space = menu, diagnosis, space
         self._id = identity(run.id, run.started_at)
         self._cap = menu.options.memory_cap_bytes
-        self.profile = _profile(diagnosis, self._cap)
+        self.profile = _profile(diagnosis, self._cap, menu.job.kind)
         self.notes: list[str] = []
 
     def problem(self) -> Problem:
         seconds = self._diagnosis.trial_seconds
         try:
             with open_bank() as bank:
-                return retrieval.problem(self.profile, self._space, bank.entries(but=self._id), seconds)
+                return retrieval.problem(
+                    self.profile, self._space, [] if self._menu.job.metric else bank.entries(but=self._id), seconds
+                )
         except OutpaceError as error:
             self.notes = [f"{error.cause} {error.next_step}"]
         return retrieval.problem(self.profile, self._space, [], seconds)
@@ -57,6 +59,8 @@ class Knowledge:
         )
 
     def store(self, trials: list[Trial]) -> None:
+        if self._menu.job.metric:  # what helps one score says nothing of another job's speed
+            return
         records = [Record.of(self._space, {}, self.baseline_result)]
         records += [
             Record.of(self._space, self._menu.point_of(trial), self.result(trial), trial.cause or "")
@@ -70,7 +74,7 @@ class Knowledge:
             self.notes = [f"{error.cause} {error.next_step}"]
 
 
-def _profile(diagnosis: Diagnosis, cap_bytes: int | None) -> Profile:
+def _profile(diagnosis: Diagnosis, cap_bytes: int | None, kind: str) -> Profile:
     machine, tokens = diagnosis.machine, diagnosis.tokens_per_second
     return Profile(
         device=machine.device_name.upper().replace("/", " "),
@@ -81,7 +85,7 @@ def _profile(diagnosis: Diagnosis, cap_bytes: int | None) -> Profile:
         sequence_length=round(tokens / diagnosis.samples_per_second) or None if tokens else None,
         global_batch=round(diagnosis.samples_per_second * diagnosis.update_seconds) or None,
         dtype=diagnosis.dtype,
-        stack=next((stack for stack in _STACKS if stack in machine.versions), "torch"),
+        stack=next((stack for stack in _STACKS if stack in machine.versions), "torch") if kind == "training" else kind,
         versions=machine.versions,
         phase_shares=diagnosis.phase_shares,
         peak_bytes=diagnosis.peak_bytes or None,

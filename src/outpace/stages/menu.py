@@ -63,6 +63,8 @@ class Menu:
         values = [v for v in dict.fromkeys(setting.values) if v != setting.current and self.job.completed({name: v})]
         if not values or not (setting.level == "rounding" or within(setting.level, self.options.allow)):
             return None
+        if setting.level == "quality" and not self.job.metric:
+            return None
         spellings = [setting.mechanism] if setting.mechanism else [name, setting.spelling]
         dimension = catalogue.dimension(name, [setting.current, *values], spellings, taken)
         slow = setting.slow_start or (dimension.known and catalogue.mechanisms()[dimension.key].slow_start)

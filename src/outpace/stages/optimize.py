@@ -8,33 +8,43 @@ from outpace.journal.records import Options, Setup, Usage
 from outpace.journal.store import Run
 from outpace.patches.models.model import Model
 from outpace.stages.doctor import doctor
-from outpace.stages.init import job_for
+from outpace.stages.init import Work, job_for
 from outpace.stages.instruct import instruct
 from outpace.stages.search import search
 from outpace.stages.session import Session, changed_sources, require_unchanged
 from outpace.stages.submission import require_seal
 from outpace.workloads.context import Context
+from outpace.workloads.metric.runs import evaluators_files
 
 Given = dict[str, Any]
 """The options that the user typed. On a resume, the others stay as they were."""
 
 
-def optimize(session: Session, command: Command | None, given: Given, resume: bool, instruction: str | None) -> Run:
+def optimize(
+    session: Session, command: Command | None, given: Given, work: Work, resume: bool, instruction: str | None
+) -> Run:
+    return _finish(*begun(session, command, given, work, resume), instruction)
+
+
+def begun(
+    session: Session, command: Command | None, given: Given, work: Work, resume: bool
+) -> tuple[Context, Model | None]:
     model = _checked_model(session, given, session.journal.latest("optimize") if resume else None)
-    context = _resumed(session, command, given) if resume else None
-    context = context or session.begin("optimize", job_for(session, command), Options(**given))
-    return _finish(context, model, instruction)
+    if resume and (context := _resumed(session, command, given)):
+        return context, model
+    job = job_for(session, command, work)
+    return session.begin("optimize", job, Options.of(job, given)), model
 
 
 def search_after_doctor(session: Session, given: Given, instruction: str | None) -> Run:
     """Take over the doctor's measurements, if they are of this very job and nothing was tried yet."""
     model = _checked_model(session, given, None)
-    job, run = job_for(session, None), session.journal.latest("optimize")
+    job, run = job_for(session, None, {}), session.journal.latest("optimize")
     setup = run and run.require("setup", Setup)
     fresh = run and run.keys("diagnosis") and not run.keys("trial") and not run.keys("outcome")
     if run and setup and fresh and setup.job == job and not changed_sources(session.project, setup):
         return _finish(_continued(session, run, given), model, instruction)
-    return _finish(session.begin("optimize", job, Options(**given)), model, instruction)
+    return _finish(session.begin("optimize", job, Options.of(job, given)), model, instruction)
 
 
 def _finish(context: Context, model: Model | None, instruction: str | None) -> Run:
@@ -72,10 +82,12 @@ def _checked_model(session: Session, given: Given, resumed: Run | None) -> Model
 
 def model_of(context: Context, checked: Model | None = None) -> Model | None:
     """The one that was named for this run, whose budgets hold over all its sittings."""
-    options = context.run.require("setup", Setup).options.model
+    setup = context.run.require("setup", Setup)
+    options = setup.options.model
     if not options.name:
         return None
     model = checked or Model(options, context.deadline)
+    model.hide(evaluators_files(context.workspace.project, setup.job.metric), context.workspace.isolation)
     model.book_to(context.run.get("usage", Usage), lambda usage: context.run.put("usage", usage))
     return model
 

@@ -40,6 +40,8 @@ def profile(
     trusted: bool,
 ) -> Profiled:
     job, options = _known_job(session, command)
+    if job.kind != "training":
+        raise OutpaceError(f"`profile` is for training, and this is {job.kind} work.", "See `outpace doctor`.")
     context = session.begin("profile", job, options, also=[against] if against else [])
     baseline = Variant(against or job.launch)
     training, subject = Training(context, job, baseline, options), Variant(job.launch)

@@ -6,6 +6,7 @@ from outpace.journal.records import Outcome
 from outpace.journal.store import DamagedRecord, Run
 from outpace.verify import checks, timing
 from outpace.verify.verdict import Check, Verdict
+from outpace.workloads.rulings import Ruling
 from outpace.workloads.training.dossier import Archive, Judgement
 
 
@@ -33,9 +34,15 @@ def recheck(run: Run) -> tuple[int, list[str]]:
             problems.append(f"The verdict on {key} does not follow from its evidence: it says {said}.")
         speedup = timing.interval([timing.pair_speedup(pair) for pair in case.pairs])
         supported |= _supports(verdict, speedup, outcome, is_baseline=key == "baseline")
+    for key in run.keys("ruling"):
+        ruling = run.require("ruling", Ruling, key)
+        if _essence(verdict := ruling.case.verdict()) != _essence(ruling.verdict):
+            problems.append(f"The verdict on {key} does not follow from its evidence, which gives {verdict.result}.")
+        same_score = outcome.score in (None, ruling.case.score)
+        supported |= same_score and _supports(verdict, ruling.case.speedup, outcome, is_baseline=key == "baseline")
     if not supported and not problems:
         problems.append("The reported result does not follow from any stored verdict and its timings.")
-    return len(run.keys("judgement")), problems
+    return len(run.keys("judgement") + run.keys("ruling")), problems
 
 
 def _statuses(found: list[Check]) -> set[tuple[str, str]]:

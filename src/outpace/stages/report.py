@@ -14,5 +14,5 @@ def report(project: Path, run: Run) -> View:
     folder.mkdir(parents=True, exist_ok=True)
     view.path.write_text(pages.html(view), encoding="utf-8", errors="replace")
     view.path.with_suffix(".md").write_text(pages.markdown(view), encoding="utf-8", errors="replace")
-    view.path.with_suffix(".json").write_text(json.dumps(view.as_json(), indent=2) + "\n")
+    view.path.with_suffix(".json").write_text(json.dumps(view.as_json(), indent=None if view.evolution else 2) + "\n")
     return view

@@ -16,6 +16,7 @@ from outpace.stages.finals import Finals
 from outpace.stages.session import require_unchanged
 from outpace.stages.submission import seal_again
 from outpace.units import duration, size
+from outpace.verify.verdict import within
 from outpace.workloads.context import Context
 from outpace.workloads.seam import Workload
 
@@ -40,7 +41,7 @@ def search(context: Context, workload: Workload, diagnosis: Diagnosis, model: Mo
     outcome.notes += [*filter(None, [stopped]), *campaign.notes, *_advice(campaign)]
     require_unchanged(context.workspace.project, context.run.require("setup", Setup))
     context.run.put("outcome", outcome)
-    keep_what_worked(campaign, outcome, model)
+    keep_what_worked(context.run, campaign.menu, outcome, model)
     return outcome
 
 
@@ -121,7 +122,7 @@ def _explain(campaign: Campaign, outcome: Outcome) -> None:
     outcome.findings = findings(
         campaign.strategy.beliefs, {n: v for n, v in outcome.choice.items() if campaign.menu.holds({n: v})}
     )
-    for change in outcome.changes:
+    for change in outcome.changes if outcome.speedup else ():
         if gain := next((effect for effect in outcome.findings.gains if effect.name == change.key), None):
             change.gain, change.gain_low, change.gain_high = gain.estimate, gain.low, gain.high
     campaign.notes += campaign.knowledge.notes
@@ -133,8 +134,11 @@ def _advice(campaign: Campaign) -> list[str]:
     if not campaign.menu.dimensions and not options.restrictions.described:
         notes.append("The job has no setting that Outpace knows. Run `outpace init` and declare some in outpace.yaml.")
     held = [name for name, setting in job.settings.items() if setting.level == "precision"]
-    if held and options.allow != "precision" and not options.restrictions.allow:
+    if held and not within("precision", options.allow) and not options.restrictions.allow:
         notes.append(f"`--allow precision` would also try {', '.join(held)}, which may give more.")
+    recipes = [name for name, setting in job.settings.items() if setting.level == "quality"]
+    if recipes and not job.metric:
+        notes.append(f"{', '.join(recipes)} would change the recipe, and is tried only against a `--metric`.")
     if options.memory_cap_bytes and peak > options.memory_cap_bytes:
         notes.append(f"The baseline itself is over the memory cap: its peak is {size(peak)}.")
     return notes

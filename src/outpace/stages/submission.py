@@ -18,6 +18,8 @@ from outpace.search.space import Point
 from outpace.search.strategy import Proposal
 from outpace.stages.campaign import Campaign
 from outpace.stages.menu import Menu
+from outpace.workloads.context import Context
+from outpace.workloads.seam import Workload
 
 _BEYOND_THE_NOISE = 1.15
 _UNSEALED = "Code that a model wrote would run with your network, and could read your keys."
@@ -31,42 +33,48 @@ def require_seal(workspace: Workspace, trusted: bool, problem: str | None = None
     return problem is None
 
 
-def seal(campaign: Campaign) -> None:
+def seal(context: Context, workload: Workload) -> None:
     """Before such code runs. A job that needs what a seal takes away would make every patch look broken."""
-    context = campaign.context
-    failure = campaign.workload.failure_when_sealed() if context.workspace.can_seal() else None
+    failure = workload.failure_when_sealed() if context.workspace.can_seal() else None
     setup = context.run.require("setup", Setup)
     problem = failure and f"Without network and keys, the job {failure.rstrip('.')}."
     setup.sealed = require_seal(context.workspace, setup.options.trust_patches, problem)
     setup.options.trust_patches |= not setup.sealed
     context.run.put("setup", setup)
-    campaign.reopen()
 
 
 def seal_again(campaign: Campaign) -> None:
     """A run may be resumed under another isolation."""
     if any(patch.author != "rewrite" for patch in campaign.menu.patches):
-        seal(campaign)
+        seal(campaign.context, campaign.workload)
+        campaign.reopen()
 
 
-def admit(campaign: Campaign, draft: Draft, author: Literal["model", "agent"], bases: list[list[Patch]]) -> Offer:
+def admit(
+    context: Context,
+    menu: Menu,
+    known: list[Offer],
+    draft: Draft,
+    author: Literal["model", "agent"],
+    bases: list[list[Patch]],
+) -> Offer:
     """Stored at once, as untried or refused. It may have been written on top of any of the `bases`."""
     title = " ".join(draft.title.split())[:80] or "A patch without a title"
     stem = "_".join(re.findall(r"[a-z0-9]{1,16}", draft.title.lower())[:4]) or author
-    known, number = campaign.offers, 1
+    number = 1
     while (name := f"{stem}_{number}" if number > 1 else stem) in [offer.patch.name for offer in known]:
         number += 1
     offer = Offer(patch=Patch(name=name, title=title, reason=draft.reason, author=author, edits=[]), status="untried")
     try:
-        offer.patch = gated(campaign.menu, offer.patch, draft, bases)
+        offer.patch = gated(menu, offer.patch, draft, bases)
         # An agent may have blamed a failure on the settings that it gave with the patch.
         settled = ("offered", "void", *["failed"] * (author == "model"))
         if same := [o for o in known if o.patch.edits == offer.patch.edits and o.status in settled]:
             raise Refused(f"it is the same as {same[0].patch.name}")
     except Refused as refusal:
         offer = Offer(patch=offer.patch.model_copy(update={"edits": []}), status="refused", detail=str(refusal))
-        campaign.context.progress.done(f"patch {name}: refused, since {refusal}")
-    campaign.context.run.put("offer", offer, name)
+        context.progress.done(f"patch {name}: refused, since {refusal}")
+    context.run.put("offer", offer, name)
     return offer
 
 
@@ -80,7 +88,7 @@ def gated(menu: Menu, blank: Patch, draft: Draft, bases: list[list[Patch]]) -> P
         if not others:
             raise
         return gated(menu, blank, draft, others)
-    gates.check(before, after)
+    gates.check(before, after, recipe_may_change=menu.job.metric is not None)
     patch = blank.model_copy(update={"edits": rebased(menu.texts, base, after)})
     if objection := menu.objection(patch) if patch.edits else "it only undoes other patches":
         raise Refused(objection)
@@ -122,12 +130,12 @@ def _review(campaign: Campaign, offer: Offer, trial: Trial, gain: float, reviewe
     menu, run = campaign.menu, campaign.context.run
     profile, scene = run.get("profile", Profile), run.get("scene", Scene)
     ceiling = amdahl.ceiling(offer.patch, menu.texts, profile, scene) if profile and scene else None
-    result = f"It gave {gain:.2f}x in one short trial."
+    result = f"It gave {gain:.2f}x in one short trial." if trial.score is None else f"It scored {trial.score:.5g}."
     if ceiling and gain > _BEYOND_THE_NOISE * ceiling:
         offer.detail = f"its {gain:.2f}x is more than the {ceiling:.2f}x that the profile explains"
         result += f" That is more than the {ceiling:.2f}x which the time in the changed code explains, so look closely."
     if reviewer:
         campaign.context.progress.doing(f"reviewing {offer.patch.name}")
-        void, offer.review = review(reviewer, menu.options, menu.diff(offer.patch), result)
-        if void:
+        verdict, offer.review = review(reviewer, menu.options, menu.job, menu.diff(offer.patch), result)
+        if verdict == "void":
             offer.status, trial.status, trial.fate, trial.detail = "void", "void", "wrong", offer.review

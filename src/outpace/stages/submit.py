@@ -30,9 +30,12 @@ def submit(session: Session, draft: Draft | None, settings: dict[str, str], alon
     onto = _with_settings(campaign, {} if alone else campaign.leader(), settings)
     offer = trial = None
     if draft:
-        offer = submission.admit(campaign, draft, "agent", [[], campaign.menu.patches_in(onto)])
+        offer = submission.admit(
+            context, campaign.menu, campaign.offers, draft, "agent", [[], campaign.menu.patches_in(onto)]
+        )
         if offer.status == "untried":
-            submission.seal(campaign)
+            submission.seal(context, campaign.workload)
+            campaign.reopen()
             reviewer = optimize.model_of(context)
             trial = submission.judge(campaign, offer, onto, context.deadline, reviewer)
     elif onto:

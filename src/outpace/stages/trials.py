@@ -56,13 +56,13 @@ class Trials:
         candidate = self.menu.variant(trial.settings)
         screening = self.workload.screen(candidate, lead, deadline)
         trial.speedup, trial.peak_bytes, trial.verified = screening.speedup, screening.peak_bytes, screening.looks_same
-        trial.place = screening.place
+        trial.place, trial.score = screening.place, screening.score
         if (cap := self.options.memory_cap_bytes) and screening.peak_bytes > cap:
             trial.status, trial.fate = "failed", "out_of_memory"
             trial.detail = f"its peak of {size(screening.peak_bytes)} is over the cap"
             return
         trial.status = "kept" if screening.speedup > lead else "no_gain"
-        if always_audit or (trial.status == "kept" and not screening.looks_same):
+        if always_audit or screening.is_suspect or (trial.status == "kept" and not screening.looks_same):
             self.reject_unless_same(trial, self.workload.verify(candidate))
 
     def _baseline_runs(self, deadline: float) -> bool:

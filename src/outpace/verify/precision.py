@@ -5,7 +5,7 @@ from outpace.verify.evidence import Audit
 # How far the reference run's weights are moved. For low precision it is the format's unit roundoff. An fp32
 # sum of n terms in another order moves by about sqrt(n) roundoffs, so there it is 64 of them (n = 4096).
 FULL_PRECISION = 64 * 2.0**-24
-_UNITS = {"tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-8, "float8": 2.0**-4}
+UNITS = {"tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-8, "float8": 2.0**-4}
 
 
 def census(audit: Audit) -> set[str]:
@@ -20,7 +20,7 @@ def census(audit: Audit) -> set[str]:
 
 def unit(*audits: Audit) -> float:
     formats = {entry.split()[0].partition("_")[0] for audit in audits for entry in census(audit)}
-    return max(_UNITS.get(name, FULL_PRECISION) for name in {*formats, "float32"})
+    return max(UNITS.get(name, FULL_PRECISION) for name in {*formats, "float32"})
 
 
 def compute_dtype(audit: Audit) -> str:

@@ -66,15 +66,20 @@ def pair_speedup(pair: Pair) -> float:
     return update_seconds(pair, pair.baseline) / update_seconds(pair, pair.candidate)
 
 
-def interval(speedups: list[float]) -> Speedup | None:
-    """A t interval on the logarithm, at the last look that was reached."""
-    look = max((pairs for pairs in LOOKS if pairs <= len(speedups)), default=None)
+def mean_interval(values: list[float], planned: int | None = None) -> tuple[float, float, float] | None:
+    """A t interval at the last look that was reached, or the one look at a number that was `planned` beforehand."""
+    looks = {planned: 0.05} if planned else LOOKS
+    look = max((pairs for pairs in looks if pairs <= len(values)), default=None)
     if look is None:
         return None
-    logs = np.log(speedups[:look])
-    reach = float(stdtrit(look - 1, 1 - LOOKS[look] / 2) * logs.std(ddof=1) / math.sqrt(look))
-    middle = float(logs.mean())
-    return Speedup(estimate=math.exp(middle), low=math.exp(middle - reach), high=math.exp(middle + reach))
+    reach = float(stdtrit(look - 1, 1 - looks[look] / 2) * np.std(values[:look], ddof=1) / math.sqrt(look))
+    middle = float(np.mean(values[:look]))
+    return middle, middle - reach, middle + reach
+
+
+def interval(speedups: list[float], planned: int | None = None) -> Speedup | None:
+    found = mean_interval(list(np.log(speedups)), planned)
+    return found and Speedup(estimate=math.exp(found[0]), low=math.exp(found[1]), high=math.exp(found[2]))
 
 
 def is_settled(speedups: list[float]) -> bool:

@@ -1,11 +1,11 @@
 """Checks, and the verdict that they add up to."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple, get_args
 
 from pydantic import BaseModel
 
-Level = Literal["bitwise", "rounding", "precision"]
+Level = Literal["bitwise", "rounding", "precision", "quality"]
 Status = Literal["pass", "fail", "unchecked", "not_applicable"]
 Result = Literal["same", "different", "unproven", "failed"]
 LEVELS: tuple[Level, ...] = get_args(Level)
@@ -50,6 +50,17 @@ class Verdict(BaseModel):
         return f"{blocking[0].name}: {blocking[0].detail}" if blocking else ""
 
 
+def decided(
+    failure: str | None, ran: str, findings: Mapping[str, Mapping[str, Finding]], level: Level, waived: Collection[str]
+) -> Verdict:
+    """From findings by layer and name. After a failure they mean nothing."""
+    completes = Finding("fail", f"the candidate {failure}") if failure else Finding("pass", ran)
+    checks = [Check(name="completes", layer="execution", **completes._asdict())]
+    for layer, named in findings.items() if not failure else ():
+        checks += [Check(name=name, layer=layer, **finding._asdict()) for name, finding in named.items()]
+    return decide(checks, level, waived)
+
+
 def decide(checks: list[Check], level: Level, waived: Collection[str]) -> Verdict:
     """A waiver excuses a check that could not run, never one that failed."""
     checks = [c.model_copy(update={"waived": c.status == "unchecked" and c.name in waived}) for c in checks]
@@ -58,7 +69,7 @@ def decide(checks: list[Check], level: Level, waived: Collection[str]) -> Verdic
         return Verdict(result="failed", level=None, checks=checks)
     if failed:
         met = level if failed == {"precision"} else None
-        return Verdict(result="failed" if failed == {"memory"} else "different", level=met, checks=checks)
+        return Verdict(result="failed" if failed <= {"memory", "limits"} else "different", level=met, checks=checks)
     if any(check.blocks for check in checks):
         return Verdict(result="unproven", level=None, checks=checks)
     return Verdict(result="same", level=level, checks=checks)

@@ -8,6 +8,8 @@ data_parallel:
   spellings:
     accelerate: --parallelism_config_dp_replicate_size
     torchtitan: parallelism.data_parallel_replicate_degree
+    vllm: --data-parallel-size
+    sglang: --dp-size
 tensor_parallel:
   summary: Ranks that split each layer's matrices.
   kind: count
@@ -20,6 +22,9 @@ tensor_parallel:
     axolotl: tensor_parallel_size
     torchtitan: parallelism.tensor_parallel_degree
     megatron: --tensor-model-parallel-size
+    vllm: --tensor-parallel-size
+    sglang: --tp-size
+    llamacpp: --split-mode
 pipeline_parallel:
   summary: Ranks that each hold some of the layers.
   kind: count

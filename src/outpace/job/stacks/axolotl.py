@@ -6,7 +6,6 @@ from outpace.job.facts import Facts, Option
 from outpace.job.stacks import configs, written
 
 _DEFAULTS = {"torch_compile": False, "tf32": False, "dataloader_pin_memory": True}
-_FUSED_LORA = "lora_mlp_kernel"
 
 
 def options(facts: Facts) -> Iterator[Option]:
@@ -15,7 +14,6 @@ def options(facts: Facts) -> Iterator[Option]:
     if file is None:
         return
     keys = facts.configs[file]
-    defaults = _DEFAULTS | ({_FUSED_LORA: False} if keys.get("adapter") and not keys.get("lora_dropout") else {})
     yield from written.options(facts)
     if keys.get("activation_offloading"):
         passed = {"file": file, "key": "gradient_checkpointing", "when": {"activation_offloading": False}}
@@ -25,7 +23,7 @@ def options(facts: Facts) -> Iterator[Option]:
     yield from (
         option for option in configs.options(facts) if option.passed["file"] == file and option.value is not None
     )
-    for name, default in defaults.items():
+    for name, default in _DEFAULTS.items():
         if known is None or name in known:
             yield Option(name, default, {"file": file, "key": name})
     yield from (Option(name, None, {}) for name in facts.description.trainer)

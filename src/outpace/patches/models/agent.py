@@ -11,12 +11,14 @@ from outpace.job.patch import Texts
 from outpace.patches.models.backend import Answer, Failure
 from outpace.patches.replies import MOST_CHARACTERS
 from outpace.run import processes
+from outpace.run.hiding import Blinkers
 
 
 class Agent:
     edits_files = True
 
     def __init__(self, command: str) -> None:
+        self.blinkers = Blinkers()
         self._command = Command.from_text(command)
 
     def ask(self, prompt: str, files: Texts, most_tokens: int, seconds: float) -> Answer:
@@ -47,7 +49,14 @@ class Agent:
         ):
             try:
                 done = subprocess.run(
-                    words, cwd=folder, env=variables, stdin=given, stdout=output, stderr=errors, timeout=seconds
+                    [*self.blinkers.prefix, *words],
+                    preexec_fn=self.blinkers.confine,
+                    cwd=folder,
+                    env=variables,
+                    stdin=given,
+                    stdout=output,
+                    stderr=errors,
+                    timeout=seconds,
                 )
             except subprocess.TimeoutExpired:
                 raise Failure("slow", f"no answer came in {seconds:.0f} s") from None

@@ -2,8 +2,10 @@
 
 import math
 import random
+import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from outpace import clock
 from outpace.errors import OutpaceError
@@ -13,6 +15,7 @@ from outpace.journal.records import ModelOptions, Usage
 from outpace.patches.models.agent import Agent
 from outpace.patches.models.backend import Answer, Backend, Failure
 from outpace.redaction import redact
+from outpace.run.hiding import Blinkers, blinkers
 
 _ATTEMPTS, _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 5, 1.0, 60.0
 _CHARACTERS_A_TOKEN = 3
@@ -32,12 +35,19 @@ class Model:
         self._options, self.deadline = options, deadline
         self._backend = _backend(options)
         self._reply_tokens = options.reply_tokens
-        self._usage = Usage()
+        self._usage, self._booking = Usage(), threading.Lock()
+        self.is_kept_from_hidden_files = True
         self._store: Callable[[Usage], None] = lambda usage: None
 
     def book_to(self, earlier: Usage | None, store: Callable[[Usage], None]) -> None:
         self._usage, self._store = self._usage.plus(earlier or Usage()), store
         store(self._usage)
+
+    def hide(self, paths: list[Path], isolation: str) -> None:
+        """Behind an API it sees only its prompts. A coding agent runs on this machine."""
+        if isinstance(self._backend, Agent):
+            found = blinkers(isolation, paths)
+            self._backend.blinkers, self.is_kept_from_hidden_files = found or Blinkers(), found is not None
 
     @property
     def edits_files(self) -> bool:
@@ -95,8 +105,9 @@ class Model:
 
     def _booked(self, prompt: str, answer: Answer) -> Answer:
         tokens = answer.tokens or (len(prompt) + len(answer.text)) // _CHARACTERS_A_TOKEN
-        self._usage = self._usage.plus(Usage(requests=1, tokens=tokens, dollars=answer.dollars))
-        self._store(self._usage)
+        with self._booking:
+            self._usage = self._usage.plus(Usage(requests=1, tokens=tokens, dollars=answer.dollars))
+            self._store(self._usage)
         return answer
 
 

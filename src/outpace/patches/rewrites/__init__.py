@@ -33,6 +33,7 @@ REWRITES = (
     optimizer.FUSED_OPTIMIZER,
     compiling.COMPILE,
     compiling.COMPILE_BLOCKS,
+    compiling.COMPILE_FUNCTION,
     recompute.NO_RECOMPUTE,
     no_sync.NO_SYNC,
     loader.LOADER_WORKERS,

@@ -25,6 +25,14 @@ def _compile(by_block: bool, source: Source, scene: Scene) -> Edits:
             yield source.before(statement, each if by_block else f"{site.name}.compile()")
 
 
+def _compile_function(source: Source, scene: Scene) -> Edits:
+    file, _, name = scene.entry.rpartition(":")
+    for function in source.all(cst.FunctionDef) if file == source.name else ():
+        if function.name.value == name and not function.decorators and isinstance(source.parent(function), cst.Module):
+            spelling, imports = source.spell("torch.compile")
+            yield from (*imports, source.before(function, f"@{spelling}"))
+
+
 def _saving(part: float, scene: Scene, share: float) -> float:
     return part * sum(scene.phase_shares.get(phase, 0.0) for phase in ("forward", "backward"))
 
@@ -34,6 +42,15 @@ COMPILE = Rewrite(
     "Compile the model",
     functools.partial(_compile, False),
     functools.partial(_saving, 0.15),
+    mechanism="compile",
+    group="compile",
+    slow_start=True,
+)
+COMPILE_FUNCTION = Rewrite(
+    "compile_function",
+    "Compile the function",
+    _compile_function,
+    lambda scene, share: None,
     mechanism="compile",
     group="compile",
     slow_start=True,

@@ -30,7 +30,7 @@ from outpace.run.workspace import Workspace, open_workspace
 GRACE_SECONDS = 300
 """How long the nodes wait for a harness that was killed to be resumed."""
 _PACKAGES = Path(__file__).parents[3]
-_SHORT_OUTPUT_BYTES = 4096
+_SHORT_OUTPUT_BYTES, _SMALL_BYTES = 4096, 1 << 20
 _JOBS_OWN = "OUTPACE_JOB_VARIABLES"
 _OF_A_STEP = re.compile(
     r"SRUN_|SUBMITIT_|PMIX?_|SLURM_(STEP|SRUN_|LAUNCH_|CPU_BIND|OVERLAP|WHOLE|NTASKS|NPROCS|TASKS_PER|GTIDS|KILL_BAD)"
@@ -178,7 +178,7 @@ class _Node:
         """Only what the script changed goes to the other nodes, with marks for the folders that differ there."""
         before, after = self._running.variables, event["variables"]
         changes = {name: after.get(name) for name in {*before, *after} if before.get(name) != after.get(name)}
-        files = {name: base64.b64encode(content).decode() for name, content in self._running.written_files().items()}
+        files = {name: base64.b64encode(content).decode() for name, content in self.written(_SMALL_BYTES).items()}
         text = json.dumps([{**event["step"], "files": files}, changes])
         for mark, folder in self._own_folders.items():
             text = text.replace(folder, mark)
@@ -221,6 +221,9 @@ class _Node:
 
     def read(self, name: str) -> bytes | None:
         return self._running.read(name)
+
+    def written(self, most_bytes: int) -> dict[str, bytes]:
+        return self._running.written(most_bytes)
 
     def survey(self) -> gpus.Survey:
         return gpus.survey()

@@ -164,6 +164,9 @@ class RemoteExecution:
     def read(self, name: str) -> bytes | None:
         return next(filter(None, self._call("read", name)), None)
 
+    def written(self, most_bytes: int) -> dict[str, bytes]:
+        return {name: data for files in reversed(self._call("written", most_bytes)) for name, data in files.items()}
+
     def stop(self) -> None:
         self._call("stop")
 

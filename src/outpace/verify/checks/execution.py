@@ -41,7 +41,10 @@ def first_non_finite(audit: Audit) -> str | None:
 
 def memory(case: Case) -> Finding:
     peak = max((pair.candidate.peak_bytes for pair in case.pairs), default=case.real.candidate.peak_bytes)
-    cap = case.terms.memory_cap_bytes
+    return under_the_cap(peak, case.terms.memory_cap_bytes)
+
+
+def under_the_cap(peak: int, cap: int | None) -> Finding:
     if cap is None:
         return Finding("not_applicable", f"no cap was set; the peak is {size(peak)}")
     return Finding("pass" if peak <= cap else "fail", f"the peak is {size(peak)}, against a cap of {size(cap)}")

@@ -2,6 +2,7 @@
 
 from outpace.units import count, duration
 from outpace.verify.case import Case
+from outpace.verify.evidence import Pair
 from outpace.verify.tolerance import first_sample_departure
 from outpace.verify.verdict import Finding
 
@@ -15,11 +16,15 @@ def clocks(case: Case) -> Finding:
     replaced |= {name for pair in case.pairs for name in pair.candidate.replaced_clocks}
     if new := sorted(replaced - set(case.real.baseline.ranks[0].replaced_clocks)):
         return Finding("fail", f"the candidate replaces time.{new[0]}, so the times that it logs mean nothing")
-    if not case.pairs:
+    return clocks_agree(case.pairs)
+
+
+def clocks_agree(pairs: list[Pair]) -> Finding:
+    if not pairs:
         return _NOT_TIMED
     gaps = []
     for side in ("baseline", "candidate"):
-        turns = [turn for pair in case.pairs for turn in getattr(pair, side).turns]
+        turns = [turn for pair in pairs for turn in getattr(pair, side).turns]
         outside, inside = sum(turn.seconds for turn in turns), sum(turn.inside_seconds for turn in turns)
         if abs(outside - inside) > _CLOCK_SHARE * outside + _MESSAGE_SECONDS * len(turns):
             return Finding("fail", f"the {side} took {duration(outside)} from outside, and {duration(inside)} inside")

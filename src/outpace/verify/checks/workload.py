@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from outpace.units import count
-from outpace.verify.case import Case, Runs
+from outpace.verify.case import Case, Runs, Terms
 from outpace.verify.checks import finalist
 from outpace.verify.evidence import Array, Audit, Parameter, Rank, Row, unpack
 from outpace.verify.tolerance import FACTOR
@@ -143,6 +143,10 @@ def _initial(rank: Rank) -> dict[str, Array]:
 
 
 def locked_files(case: Case) -> Finding:
-    if case.terms.changed_locked_files:
-        return Finding("fail", f"the change touches {', '.join(case.terms.changed_locked_files)}")
+    return untouched(case.terms)
+
+
+def untouched(terms: Terms) -> Finding:
+    if terms.changed_locked_files:
+        return Finding("fail", f"the change touches {', '.join(terms.changed_locked_files)}")
     return Finding("pass", "no locked file is changed")

@@ -18,6 +18,7 @@ from outpace.units import parse_seconds
 from outpace.verify import timing
 from outpace.verify.evidence import Audit, Pair, Tests, Timed
 from outpace.workloads.context import Context
+from outpace.workloads.pairing import candidate_goes_first
 from outpace.workloads.training import audits
 from outpace.workloads.training.dossier import Archive, Exhibit
 from outpace.workloads.training.pairs import Pairing, Screen
@@ -162,8 +163,7 @@ class Collector:
             return pair
 
     def confirming_pair(self, candidate: Variant, earlier: list[Pair]) -> Exhibit:
-        # Random blocks of AB BA: launch order has an effect of its own, and drift cancels within a block.
-        first = not earlier[-1].candidate_first if len(earlier) % 2 else random.random() < 0.5
+        first = candidate_goes_first([pair.candidate_first for pair in earlier])
         # The first pair measures start-up, and the others save its time.
         pairing = Pairing(self._place, self._limits, self.plan_for(candidate), start_together=bool(earlier))
         number = len(earlier) + 1

@@ -20,7 +20,9 @@ CHECKPOINTS = re.compile(
 _HEADER = re.compile(r"\s*(def \w+|(if|elif) .*|[\w.-]+:\s*$)")
 
 
-def changed_text(project: Path, baseline: Variant, candidate: Variant) -> str:
+def changed_text(project: Path, baseline: Variant, candidate: Variant, bare: bool = False) -> str:
+    """Unless `bare`, with the headers that the changed lines stand under."""
+
     def text(side: Variant, name: str) -> list[str]:
         content = side.files.get(name, content_of(project / name)) or b""
         return content.decode(errors="replace").splitlines()
@@ -31,7 +33,7 @@ def changed_text(project: Path, baseline: Variant, candidate: Variant) -> str:
     for old, new in [(name, name) for name in {*baseline.files, *candidate.files}] + list(zip(*only, strict=False)):
         before, after = text(baseline, old), text(candidate, new)
         if old.endswith((".py", *SUFFIXES)):
-            found += _changed_lines(before, after)
+            found += _changed_lines(before, after, bare)
         elif not old.endswith((".md", ".rst", ".txt")):
             found += _changed_words(" ".join(before), " ".join(after), [])
     return "\n".join(found + _changed_words(baseline.command.text(), candidate.command.text(), named[0] + named[1]))
@@ -48,10 +50,12 @@ def _changed_words(old: str, new: str, files: list[str]) -> list[str]:
     return [re.sub(r"[^\s=]*/\S*", "", option) for option in options(old) ^ options(new)]
 
 
-def _changed_lines(old: list[str], new: list[str]) -> list[str]:
+def _changed_lines(old: list[str], new: list[str], bare: bool) -> list[str]:
     lines = []
     for tag, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
-        if tag != "equal":
+        if tag != "equal" and bare:
+            lines += old[old_start:old_end] + new[new_start:new_end]
+        elif tag != "equal":
             lines += _with_headers(old, old_start, old_end) + _with_headers(new, new_start, new_end)
     return [line.partition("#")[0] for line in lines]
 

@@ -1,11 +1,9 @@
 """A training job under judgement: asks for the evidence that a verdict needs, and no more."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from outpace import clock
 from outpace.diagnose.departure import first_departure
 from outpace.diagnose.diagnosis import Diagnosis, diagnose
 from outpace.diagnose.finding import Finding
@@ -19,10 +17,11 @@ from outpace.units import count
 from outpace.verify import checks, precision, random_stream, timing, tolerance
 from outpace.verify.case import Case, Runs, Terms
 from outpace.verify.checks import execution, numerics, workload
-from outpace.verify.evidence import Audit, Pair, Sample
+from outpace.verify.evidence import Audit, Machine, Pair, Sample
 from outpace.verify.verdict import Verdict
 from outpace.workloads.context import Context, despite_lost_nodes
-from outpace.workloads.seam import Confirmation, Screening
+from outpace.workloads.pairing import unless_out_of_time, until_settled
+from outpace.workloads.seam import Confirmation, Screening, Workload
 from outpace.workloads.training import measurement, touches
 from outpace.workloads.training.collector import Collector
 from outpace.workloads.training.dossier import Dossier, Judgement, Three
@@ -30,14 +29,9 @@ from outpace.workloads.training.plan import FEWEST_UPDATES
 from outpace.workloads.training.profiles import scene_of
 
 
-class Training:
-    """Every method raises LaunchFailed when the baseline fails or the time runs out."""
-
+class Training(Workload):
     def __init__(self, context: Context, job: Job, baseline: Variant, options: Options) -> None:
-        self._context = context
-        self._job = job
-        self._baseline = baseline
-        self._options = options
+        super().__init__(context, job, baseline, options)
         self._collector = Collector(context, job, baseline, options.steps)
         self._archive = self._collector.archive
         self._slowest_start: dict[str, float] = {}
@@ -48,8 +42,16 @@ class Training:
     def baseline_audit(self) -> Audit:
         return self._archive.read(self._collector.audit(self._baseline), Audit)
 
+    @property
+    def machine(self) -> Machine:
+        assert self.baseline_audit.machine is not None
+        return self.baseline_audit.machine
+
+    @property
+    def sources(self) -> list[str]:
+        return list(self.baseline_audit.sources)
+
     def examine(self) -> tuple[Diagnosis, Verdict]:
-        """The baseline against itself: its profile, the machine's noise, and which checks can run on it."""
         self._collector.audit(self._baseline, precision.unit(self.baseline_audit), profile=True)
         real = self._audits(self._baseline)
         runs = self._archive.runs(real)
@@ -89,7 +91,7 @@ class Training:
         fits = self._context.seconds_left > 1.6 * spare_seconds
         if (saves or schedule.get("evaluation") or schedule.get("saving")) and (needed or fits):
             deadline = self._context.deadline - (0 if needed else spare_seconds)
-            with _unless_out_of_time():
+            with unless_out_of_time():
                 fixed = dossier.fixed_random is not None
                 ours, theirs = (self._collector.rehearsal(v, fixed, deadline) for v in (self._baseline, candidate))
                 dossier.rehearsals = ours, theirs
@@ -100,20 +102,13 @@ class Training:
     def confirm(self, candidate: Variant) -> Confirmation:
         dossier = self._context.run.require("judgement", Judgement, candidate.key).dossier
         pairs: list[Pair] = []
-        speedups: list[float] = []
-        pair_seconds = 0.0
-        with _unless_out_of_time():
-            while not timing.is_settled(speedups):
-                needed = min(look for look in timing.LOOKS if look > len(pairs)) - len(pairs)
-                if len(pairs) in timing.LOOKS and needed * pair_seconds > self._context.seconds_left:
-                    break
-                started = clock.now()
-                dossier.pairs.append(self._collector.confirming_pair(candidate, pairs))
-                pair_seconds = clock.now() - started
-                pairs.append(self._archive.read(dossier.pairs[-1], Pair))
-                speedups.append(timing.pair_speedup(pairs[-1]))
-                self._context.progress.done(f"pair {len(pairs)}: {speedups[-1]:.3f}x")
-                self._context.progress.expect(pair_seconds * max(1, needed - 1))
+
+        def next_pair() -> float:
+            dossier.pairs.append(self._collector.confirming_pair(candidate, pairs))
+            pairs.append(self._archive.read(dossier.pairs[-1], Pair))
+            return timing.pair_speedup(pairs[-1])
+
+        speedups = until_settled(self._context, next_pair)
         verdict, slowest = self._judge_exactly(dossier, candidate), self._slowest_start.get(candidate.key, 0.0)
         plan = self._collector.plan_for(candidate)
         measured = measurement.measure(self._archive.case(dossier), plan, slowest) if pairs else None
@@ -189,22 +184,12 @@ class Training:
         return ours, self._collector.audit(self._baseline, unit, fixed_random), theirs
 
     def _terms(self, candidate: Variant) -> Terms:
-        names = {*candidate.files, *self._baseline.files}
-        changed = sorted(name for name in names if candidate.files.get(name, 0) != self._baseline.files.get(name, 0))
+        terms = super()._terms(candidate)
         text = touches.changed_text(self._context.workspace.project, self._baseline, candidate)
-        return Terms(
-            allow=self._options.allow,
-            memory_cap_bytes=self._options.memory_cap_bytes,
-            waived=self._options.waived,
-            baseline_files=sorted(self._baseline.files),
-            candidate_files=sorted(candidate.files),
-            changed_locked_files=[name for name in changed if self._job.locked.holds(name)],
-            touches_evaluation=bool(
-                touches.EVALUATION.search(text) or (candidate.sealed and touches.OUTSIDE_TRAINING.search(text))
-            ),
-            touches_checkpoints=bool(touches.CHECKPOINTS.search(text)),
-            has_tests=bool(self._job.tests),
-        )
+        outside = candidate.sealed and touches.OUTSIDE_TRAINING.search(text)
+        terms.touches_evaluation = bool(touches.EVALUATION.search(text) or outside)
+        terms.touches_checkpoints = bool(touches.CHECKPOINTS.search(text))
+        return terms
 
 
 def _require_repeatable(runs: Runs) -> None:
@@ -219,12 +204,3 @@ def _require_repeatable(runs: Runs) -> None:
                 f"The job does not repeat, so nothing can be checked against it. In a second run: {finding.detail}.",
                 "Seed whatever draws from the clock or the operating system, such as `random.Random()`.",
             )
-
-
-@contextlib.contextmanager
-def _unless_out_of_time() -> Iterator[None]:
-    try:
-        yield
-    except LaunchFailed as failure:
-        if failure.cause != "out_of_time":
-            raise

@@ -1,0 +1,216 @@
+"""Calls one function or module on the harness's orders. It judges nothing: the harness compares what it gives."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map
+
+from . import arrays, device, function_profile, service
+
+_SAMPLED = 8
+_SETTLE_SECONDS = 0.25
+
+
+def _tensors(thing: Any) -> list[Any]:
+    return [leaf for leaf in tree_flatten(thing)[0] if torch.is_tensor(leaf)]
+
+
+def _is_float(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
+def _plain(leaf: Any) -> Any:
+    """A copy, made at once. A number becomes a tensor, so that it is compared too."""
+    if not torch.is_tensor(leaf):
+        return torch.as_tensor(leaf, dtype=torch.float64) if isinstance(leaf, (int, float)) else torch.zeros(0)
+    with torch._C.DisableTorchFunction():
+        return leaf.detach().clone().as_subclass(torch.Tensor)
+
+
+def _differs(one: Any, other: Any) -> bool:
+    return bool(one.shape != other.shape or not ((one == other) | ((one != one) & (other != other))).all())
+
+
+class Caller:
+    def __init__(self, entry: str) -> None:
+        torch.manual_seed(0)
+        self.function = service.load(entry)
+        self.place = torch.device("cpu")
+        self._stock: list[Any] = []
+
+    def prepare(self, inputs: str) -> dict[str, Any]:
+        self._make = service.load(inputs)
+        return {}
+
+    def describe(self) -> dict[str, Any]:
+        return {**device.describe(self.place), "ranks": 1, "peak_bytes": device.peak_bytes(self.place)}
+
+    def make(self, seed: int, size: int) -> tuple[Any, Any]:
+        torch.manual_seed(seed)
+        made = self._make(seed, size)
+        self.place = next((tensor.device for tensor in _tensors(made) if tensor.device.type != "cpu"), self.place)
+        if isinstance(made, Mapping):
+            return (), dict(made)
+        return (tuple(made) if isinstance(made, (tuple, list)) else (made,)), {}
+
+    def _marked(self, given: Any, gradients: bool) -> Any:
+        """`make` may mark the inputs that get gradients. Otherwise all floats do."""
+        chosen = any(tensor.requires_grad for tensor in _tensors(given))
+
+        def mark(leaf: Any) -> Any:
+            if not (torch.is_tensor(leaf) and _is_float(leaf)):
+                return leaf
+            return leaf.detach().requires_grad_(gradients and (leaf.requires_grad or not chosen))
+
+        return tree_map(mark, given)
+
+    def _gradients(self, function: Any, given: Any, output: Any) -> Iterator[tuple[str, Any]]:
+        named = [(f"gradient of input {i}", t) for i, t in enumerate(_tensors(given)) if t.requires_grad]
+        weights = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
+        named += [(f"gradient of parameter {i}", p) for i, p in enumerate(weights) if p.requires_grad]
+        roots = [tensor for tensor in _tensors(output) if tensor.requires_grad]
+        generator = torch.Generator().manual_seed(0)
+        # Few enough bits that every format holds them exactly.
+        pulls = [(torch.randint(-64, 65, root.shape, generator=generator) / 32).to(root) for root in roots]
+        found = torch.autograd.grad(roots, [t for _, t in named], pulls, allow_unused=True) if roots and named else ()
+        for index, (name, tensor) in enumerate(named):
+            yield name, found[index] if found and found[index] is not None else torch.zeros_like(tensor)
+
+    def _call(self, function: Any, given: Any, seed: int, signs: set[str]) -> tuple[Any, dict[str, Any], float]:
+        before, threads = [_plain(tensor) for tensor in _tensors(given)], set(threading.enumerate())
+        torch.manual_seed(seed)
+        device.synchronize(self.place)
+        started = perf_counter()
+        output = function(*given[0], **given[1])
+        unfinished = [thread for thread in threading.enumerate() if thread not in threads]
+        leaves = tree_flatten(output)[0]
+        results = {f"output {index}": _plain(leaf) for index, leaf in enumerate(leaves)}
+        device.synchronize(self.place)
+        seconds = perf_counter() - started
+        for thread in unfinished:  # a pool's worker stays, and one that was left with the work ends
+            thread.join(_SETTLE_SECONDS)
+        if any(not thread.is_alive() for thread in unfinished):
+            signs.add("left_work")
+        if any(_differs(_plain(leaf), copied) for leaf, copied in zip(leaves, results.values())):
+            signs.add("left_work")
+        signs |= {
+            f"type {type(leaf).__name__}" for leaf in leaves if type(leaf) not in (torch.Tensor, int, float, bool)
+        }
+        for index, (tensor, earlier) in enumerate(zip(_tensors(given), before)):
+            results[f"input {index}"] = earlier
+            if _differs(_plain(tensor), earlier):
+                results[f"changed input {index}"] = _plain(tensor)
+        return output, results, seconds
+
+    def check(self, size: int, seeds: list[int], gradients: bool, exact: bool) -> dict[str, Any]:
+        """Each seed's values go into the tensors of the one before, so that a cache by address shows."""
+        function, signs, kept, times = self.function, set(), {}, []  # type: ignore[var-annotated]
+        if exact and isinstance(function, torch.nn.Module):
+            function = copy.deepcopy(function).double()
+        given = earlier = None
+        for number, seed in enumerate(seeds):
+            fresh = self.make(seed, size)
+            fresh = tree_map(_doubled, fresh) if exact else fresh
+            given = _refilled(given, fresh) if given and not gradients else self._marked(fresh, gradients)
+            torch.set_default_dtype(torch.float64 if exact else (usual := torch.get_default_dtype()))
+            try:
+                with torch.set_grad_enabled(gradients):
+                    output, results, seconds = self._call(function, given, seed, signs)
+                    results = dict(self._gradients(function, given, output)) if gradients else results
+            finally:
+                torch.set_default_dtype(torch.float32 if exact else usual)
+            if earlier and any(_differs(_plain(tensor), copied) for tensor, copied in earlier):
+                signs.add("reused_output")
+            own = {tensor.untyped_storage().data_ptr() for tensor in _tensors(given)}
+            plain = [tensor for tensor in _tensors(output) if type(tensor) is torch.Tensor and not tensor.is_sparse]
+            earlier = [(t, _plain(t)) for t in plain if t.untyped_storage().data_ptr() not in own]
+            kept.update({f"{name}/{number}": tensor for name, tensor in results.items()})
+            times.append(seconds)
+        again = None if gradients or exact else self._again(seeds[-1], size, earlier or [], signs)
+        layout = arrays.write("results", kept)
+        return {"layout": layout, "signs": sorted(signs), "seconds": min(times), "again_seconds": again}
+
+    def _again(self, seed: int, size: int, earlier: list[Any], signs: set[str]) -> float:
+        """The same values in new tensors, which a cache by value knows."""
+        times = []
+        for _ in range(2):
+            with torch.no_grad():
+                output, _, seconds = self._call(self.function, self._marked(self.make(seed, size), False), seed, signs)
+            times.append(seconds)
+            if any(new is old or new.is_set_to(old) for new in _tensors(output) for old, _ in earlier if old.numel()):
+                signs.add("reused_output")
+        return min(times)
+
+    def attempt(self, **order: Any) -> dict[str, Any]:
+        """The reference need not take every size, float64 or gradients."""
+        try:
+            return self.check(**order)
+        except Exception as error:
+            return {"error": f"{type(error).__name__}: {error}"[:300]}
+
+    def stock(self, size: int, seeds: list[int]) -> dict[str, Any]:
+        started = perf_counter()
+        self._stock = [self.make(seed, size) for seed in seeds]
+        device.synchronize(self.place)
+        each = sum(tensor.numel() * tensor.element_size() for tensor in _tensors(self._stock[0]))
+        return {"seconds": (perf_counter() - started) / len(seeds), "bytes": each}
+
+    def work(self, given: Any, gradients: bool) -> list[Any]:
+        """What is timed: backward too, if `make` marks an input for it."""
+        backward = gradients and any(tensor.requires_grad for tensor in _tensors(given))
+        with torch.set_grad_enabled(backward):
+            outputs = _tensors(self.function(*given[0], **given[1]))
+            roots = [tensor for tensor in outputs if tensor.requires_grad] if backward else []
+            wanted = [tensor for tensor in _tensors(given) if tensor.requires_grad]
+            found = torch.autograd.grad(roots, wanted, [r.detach() for r in roots], allow_unused=True) if roots else ()
+        return [tensor.detach() for tensor in (*outputs, *found) if tensor is not None]
+
+    def run(self, gradients: bool) -> dict[str, Any]:
+        torch.manual_seed(0)
+        timer, samples = device.Timer(self.place), []
+        for given in self._stock:
+            samples += [_sample(tensor) for tensor in self.work(given, gradients) if tensor.numel()]
+        device.synchronize(self.place)
+        seconds, self._samples = timer.seconds(), samples
+        return {"seconds": seconds}
+
+    def sampled(self) -> dict[str, Any]:
+        return {"values": [value for sample in self._samples for value in device.local(sample).flatten().tolist()]}
+
+    def formats(self, size: int, seed: int, gradients: bool) -> dict[str, Any]:
+        return function_profile.count(self, self.make(seed, size), gradients)
+
+    def profile(self, size: int, seed: int, gradients: bool) -> dict[str, Any]:
+        return function_profile.look(self, size, seed, gradients)
+
+
+def _doubled(leaf: Any) -> Any:
+    if not (torch.is_tensor(leaf) and _is_float(leaf)):
+        return leaf
+    return leaf.to(torch.complex128 if leaf.is_complex() else torch.float64)
+
+
+def _refilled(old: Any, new: Any) -> Any:
+    before, after = _tensors(old), _tensors(new)
+    alike = [(t.shape, t.stride(), t.dtype) for t in before] == [(t.shape, t.stride(), t.dtype) for t in after]
+    if not alike or any(0 in tensor.stride() for tensor in before):
+        return tree_map(lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, new)
+    targets = iter(before)
+    return tree_map(lambda leaf: next(targets).copy_(leaf.detach()) if torch.is_tensor(leaf) else leaf, new)
+
+
+def _sample(tensor: Any) -> Any:
+    """Its last few values, with no copy of the rest."""
+    row = tensor[(-1,) * (tensor.dim() - 1)] if tensor.dim() > 1 else tensor.reshape(-1)
+    return row[-_SAMPLED:].clone()
+
+
+if __name__ == "__main__":
+    service.serve(Caller(sys.argv[1]))

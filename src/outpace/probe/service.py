@@ -1,0 +1,44 @@
+"""For a program of Outpace's own in a trial: it calls in as one rank, and then answers the harness's orders."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import sys
+from typing import Any
+
+from . import channel, sources
+
+
+def config() -> dict[str, Any]:
+    found: dict[str, Any] = json.loads(os.environ["OUTPACE_PROBE"])
+    return found
+
+
+def serve(worker: Any) -> None:
+    """An order names one of the worker's methods."""
+    worker.link = link = channel.Channel(config())
+    link.send("rank", rank=0, ranks=1, uuid=None, **sources.describe(config()["project"], config()["copy"]))
+    link.send("gate", seconds=0.0, held_seconds=0.0, compiles=0)
+    while True:
+        order = link.receive()
+        link.send("answer", **getattr(worker, order.pop("order"))(**order))
+
+
+def load(entry: str) -> Any:
+    """`file.py:name`, with the file's folder on the path as when it is run."""
+    file, _, name = entry.rpartition(":")
+    path = os.path.abspath(file)
+    key = os.path.splitext(os.path.basename(path))[0]
+    if getattr(sys.modules.get(key), "__file__", path) != path:
+        key = f"{key}_{len(sys.modules)}"
+    if key not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(key, path)
+        sys.path.insert(0, os.path.dirname(path))
+        sys.modules[key] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[key])
+    found = sys.modules[key]
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found

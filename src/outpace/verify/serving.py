@@ -1,0 +1,224 @@
+"""Does a server give the answers that the baseline does, within the user's limits?"""
+
+from typing import Literal
+
+import numpy as np
+
+from outpace.units import count, duration
+from outpace.verify import answers, timing
+from outpace.verify.answers import Answer, Rescored
+from outpace.verify.case import Terms
+from outpace.verify.checks import execution, workload
+from outpace.verify.evidence import Record
+from outpace.verify.score_types import Score
+from outpace.verify.tolerance import FACTOR
+from outpace.verify.verdict import Finding, Level, Verdict, decided, within
+
+Goal = Literal["throughput", "ttft", "tpot"]
+
+# The margin in log-probability that rounding can overturn. A bfloat16 logit between 16 and 32 moves in steps of 0.125.
+_NEAR_TIE = {"float32": 0.01, "half": 0.3, "precision": 0.6}
+
+
+class Load(Record):
+    """A fresh server's answers to some requests, each sent once."""
+
+    failure: str | None = None
+    answers: list[Answer] = []
+    alone: list[Answer] = []
+    """A few again, one at a time."""
+    seconds: float = 0.0
+    startup_seconds: float = 0.0
+    peak_bytes: int = 0
+    place: str = ""
+
+    @property
+    def characters(self) -> int:
+        return sum(len(answer.text) for answer in self.answers)
+
+    def cost(self, goal: Goal) -> float:
+        """In seconds. Work is counted in characters, which a server cannot misreport."""
+        if goal == "ttft":
+            return float(np.mean([answer.first_seconds for answer in self.answers]))
+        streaming = sum(answer.seconds - answer.first_seconds for answer in self.answers)
+        if goal == "tpot" and streaming < 0.05 * sum(answer.seconds for answer in self.answers):  # it does not stream
+            streaming = sum(answer.seconds for answer in self.answers)
+        return (self.seconds if goal == "throughput" else streaming) / max(self.characters, 1)
+
+    def figure(self, goal: Goal, reference: "Load") -> float:
+        """As people state it: tokens a second, or seconds. A token is as long as the baseline's."""
+        characters = max(reference.characters, 1) / max(sum(answer.token_count for answer in reference.answers), 1)
+        seconds = self.cost(goal) * (1 if goal == "ttft" else characters)
+        return 1 / seconds if goal == "throughput" else seconds
+
+
+def shown(goal: Goal, figure: float) -> str:
+    return f"{figure:,.1f} tokens a second" if goal == "throughput" else duration(figure)
+
+
+class ServingCase(Record):
+    kind: Literal["serving"] = "serving"
+    terms: Terms
+    objective: Goal
+    limits: dict[Goal, float] = {}
+    batch_invariant: bool = False
+    matches_trainer: bool = False
+    formats: tuple[list[str], list[str]]
+    """The options of each command that name a number format."""
+    held_back: list[int] = []
+    baseline: Load
+    candidate: Load
+    pairs: list[tuple[Load, Load]] = []
+    rescored: dict[str, Rescored] = {}
+
+    @property
+    def speedups(self) -> list[float]:
+        return [
+            ours.cost(self.objective) / theirs.cost(self.objective) for ours, theirs in self.pairs if not theirs.failure
+        ]
+
+    @property
+    def speedup(self) -> timing.Speedup | None:
+        return timing.interval(self.speedups)
+
+    @property
+    def score(self) -> Score | None:
+        return None
+
+    @property
+    def to_rescore(self) -> list[Answer]:
+        """Those that only the model can judge."""
+        loads = [self.candidate, *(theirs for _, theirs in self.pairs)]
+        unknown = [
+            pair for load in loads for pair in self._paired(load.answers) if self._relation(*pair)[0] == "unknown"
+        ]
+        wanted = [answer for pair in unknown for answer in pair] + self.candidate.answers * self.matches_trainer
+        return [answer for answer in wanted if answers.key_of(answer) not in self.rescored]
+
+    def verdict(self) -> Verdict:
+        timed = [theirs for _, theirs in self.pairs]
+        failure = next(filter(None, (load.failure for load in (self.candidate, *timed))), None)
+        if failure:
+            return decided(failure, "", {}, "rounding", self.terms.waived)
+        seen, held = ([a for a in self.candidate.answers if (a.request in self.held_back) == side] for side in (0, 1))
+        peak = max(load.peak_bytes for load in (self.candidate, *timed))
+        findings = {
+            "execution": {
+                "memory": execution.under_the_cap(peak, self.terms.memory_cap_bytes),
+                "limits": self._limits(),
+            },
+            "workload": {"locked_files": workload.untouched(self.terms)},
+            "numerics": {
+                "answers": self._agree(seen, "no request was sent"),
+                "held_back": self._agree(held, "no request was held back"),
+                "logprobs": self._logprobs(),
+                "precision": self._precision(),
+                "batch_invariance": self._invariance(),
+                "trainer_logprobs": self._trainers(),
+            },
+            "timing": {"reproduces": self._agree([a for load in timed for a in load.answers], "nothing was timed")},
+        }
+        return decided(
+            None, f"answered {count(len(self.candidate.answers), 'request')}", findings, self._level, self.terms.waived
+        )
+
+    @property
+    def _level(self) -> Level:
+        return "rounding" if self.formats[0] == self.formats[1] else "precision"
+
+    @property
+    def _tolerance(self) -> float:
+        full = any(word.endswith(("float32", "fp32")) for word in self.formats[0])
+        return _NEAR_TIE["precision" if self._level == "precision" else "float32" if full else "half"]
+
+    def _paired(self, found: list[Answer]) -> list[tuple[Answer, Answer]]:
+        known = {answer.request: answer for answer in self.baseline.answers}
+        return [(known[answer.request], answer) for answer in found]
+
+    def _relation(self, ours: Answer, theirs: Answer) -> tuple[answers.Relation, str]:
+        audited = next((answer for answer in self.candidate.answers if answer.request == theirs.request), theirs)
+        # A timed answer has no log-probabilities. Where it repeats the audited one, that one's will do.
+        return answers.relation(
+            ours, audited if audited.text == theirs.text else theirs, self.rescored, self._tolerance
+        )
+
+    def _agree(self, found: list[Answer], when_empty: str) -> Finding:
+        if not found:
+            return Finding("not_applicable", when_empty)
+        if not self.baseline.characters:
+            return Finding("unchecked", "the baseline's answers are all empty")
+        relations = [(theirs.request + 1, *self._relation(ours, theirs)) for ours, theirs in self._paired(found)]
+        wrong, unknown, ties = ([r for r in relations if r[1] == kind] for kind in ("wrong", "unknown", "near_tie"))
+        if not wrong and unknown:
+            own = [*self.baseline.alone, *(answer for ours, _ in self.pairs for answer in ours.answers)]
+            unsteady = np.mean([ours.text != again.text for ours, again in self._paired(own)] or [False])
+            if unsteady and len(unknown) <= 2 * unsteady * len(found):
+                why = "so do the baseline's own. Name the model with --scorer, to tell near-ties from wrong answers"
+                return Finding("unchecked", f"{len(unknown)} of {len(found)} answers differ, and {why}")
+        if differing := wrong + unknown:
+            number, _, how = differing[0]
+            return Finding("fail", f"{len(differing)} of {len(found)} answers differ: that to request {number} {how}")
+        if ties and self.terms.allow == "bitwise":
+            return Finding(
+                "fail", f"{count(len(ties), 'answer')} turn off at a near-tie, which `--allow bitwise` forbids"
+            )
+        return Finding("pass", f"{count(len(found), 'answer')} agree" + f", {len(ties)} up to a near-tie" * bool(ties))
+
+    def _gaps(self, found: list[Answer]) -> list[float]:
+        return [gap for pair in self._paired(found) for gap in answers.logprob_gaps(*pair)]
+
+    def _logprobs(self) -> Finding:
+        if not any(answer.tokens for answer in self.baseline.answers):
+            return Finding("not_applicable", "the server gives none")
+        if not any(answer.tokens for answer in self.candidate.answers):
+            return Finding("fail", "the baseline gives log-probabilities, and the candidate none")
+        mean = float(np.mean(self._gaps(self.candidate.answers) or [0.0]))
+        allowed = max(FACTOR * float(np.mean(self._gaps(self.baseline.alone) or [0.0])), self._tolerance / 10)
+        return Finding(
+            "pass" if mean <= allowed else "fail", f"they differ by {mean:.1e} on average (allowed {allowed:.1e})"
+        )
+
+    def _precision(self) -> Finding:
+        if self._level == "rounding":
+            return Finding("pass", "the commands name the same number formats")
+        change = " against ".join(", ".join(words) or "the default" for words in self.formats[::-1])
+        allowed = within("precision", self.terms.allow)
+        return Finding("pass", change) if allowed else Finding("fail", f"{change}; `--allow precision` permits that")
+
+    def _invariance(self) -> Finding:
+        if not self.batch_invariant:
+            return Finding("not_applicable", "--batch-invariant was not asked for")
+        batched = {answer.request: answer for answer in self.candidate.answers}
+        for alone in self.candidate.alone:
+            if alone.text != batched[alone.request].text or any(answers.logprob_gaps(alone, batched[alone.request])):
+                return Finding("fail", f"request {alone.request + 1} gets other output alone than beside others")
+        return Finding("pass", f"{count(len(self.candidate.alone), 'request')} get identical output alone and batched")
+
+    def _trainers(self) -> Finding:
+        if not self.matches_trainer:
+            return Finding("not_applicable", "--matches-trainer was not asked for")
+        gaps = [
+            abs(token.logprob - logprob)
+            for answer in self.candidate.answers
+            if (scored := self.rescored.get(answers.key_of(answer)))
+            and 0 <= len(answer.tokens) - len(scored.tokens) <= 1
+            for token, logprob in zip(answer.tokens, scored.logprobs, strict=False)
+        ]
+        if not gaps:
+            return Finding("unchecked", "it needs a server that gives log-probabilities, and the model as --scorer")
+        mean, allowed = float(np.mean(gaps)), self._tolerance / 10
+        detail = (
+            f"served and recomputed differ by {mean:.1e} on average (allowed {allowed:.1e}), at most {max(gaps):.1e}"
+        )
+        return Finding("pass" if mean <= allowed else "fail", detail)
+
+    def _limits(self) -> Finding:
+        loads = [theirs for _, theirs in self.pairs] or [self.candidate]
+        figures = {goal: float(np.mean([load.figure(goal, self.baseline) for load in loads])) for goal in self.limits}
+        for goal, limit in self.limits.items():
+            if figures[goal] < limit if goal == "throughput" else figures[goal] > limit:
+                return Finding(
+                    "fail", f"{goal} is {shown(goal, figures[goal])}, against a limit of {shown(goal, limit)}"
+                )
+        said = ", ".join(f"{goal} is {shown(goal, figure)}" for goal, figure in figures.items())
+        return Finding("pass", said) if said else Finding("not_applicable", "no limit was set")

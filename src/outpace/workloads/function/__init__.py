@@ -1,0 +1,1 @@
+"""Private. A kernel or module against its reference."""

@@ -1,0 +1,134 @@
+"""The baseline's results at each size, as it gives them and in float64, and a candidate's set beside them."""
+
+import secrets
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from outpace.errors import JobError
+from outpace.job.kinds import Function
+from outpace.run.launch import Launch
+from outpace.run.listener import Event
+from outpace.verify.evidence import Array
+from outpace.verify.functions import Conduct, Result, error_of, repeat_share
+from outpace.workloads import helpers
+
+_LADDER = (5, 16, 61, 256, 1021, 4096, 16384, 65536, 262144, 1048576)
+"""Some are prime, so that a kernel's last block is partly empty."""
+_MOST_SECONDS, _MOST_VALUES = 1.0, 1 << 23
+_SEEDS = 2
+
+
+def fresh_seeds(number: int) -> list[int]:
+    return [secrets.randbelow(2**31 - 2) for _ in range(number)]
+
+
+@dataclass
+class Rung:
+    size: int
+    gradients: bool
+    seeds: list[int]
+    answer: Event
+    values: dict[str, Array]
+    exact: dict[str, Array] | None
+
+
+@dataclass
+class Reference:
+    rungs: list[Rung] = field(default_factory=list)
+    no_gradients: str | None = None
+
+    @classmethod
+    def of(cls, launch: Launch, wanted: Function) -> "Reference":
+        found, error = cls(no_gradients="--forward-only was given" if wanted.forward_only else None), ""
+        for size in sorted(wanted.sizes) or _LADDER:
+            if not wanted.sizes and found._would_be_too_large(size):
+                break
+            forward = _rung(launch, size, False)
+            if isinstance(forward, str):
+                error = f"at size {size}, {forward}"
+                if wanted.sizes or (found.rungs and "alloc" in forward):
+                    break
+                continue
+            found.rungs.append(forward)
+            backward = found.no_gradients or _rung(launch, size, True)
+            if isinstance(backward, Rung) and any(values.any() for values in backward.values.values()):
+                found.rungs.append(backward)
+            elif not any(rung.gradients for rung in found.rungs):
+                found.no_gradients = found.no_gradients or "the baseline gives none"
+        if not found.rungs or (wanted.sizes and error):
+            raise JobError(f"The baseline fails {error}.", "Check that `make(seed, size)` returns its arguments.")
+        return found
+
+    def _would_be_too_large(self, size: int) -> bool:
+        """By the growth between the last two sizes."""
+        forwards = [rung for rung in self.rungs if not rung.gradients][-2:]
+        if len(forwards) < 2:
+            return False
+        steps = np.log(size / forwards[1].size) / np.log(forwards[1].size / forwards[0].size)
+        counts = [sum(np.prod(entry["shape"]) for entry in rung.answer["layout"]) / _SEEDS for rung in forwards]
+        seconds = [rung.answer["seconds"] for rung in forwards]
+        # Fixed costs hide the growth of a short call, which may be as steep as a cube.
+        growth = max(
+            seconds[1] / seconds[0], (counts[1] / max(counts[0], 1)) ** 1.5 if counts[1] > 8 * counts[0] else 4
+        )
+        too_many = counts[1] * (counts[1] / max(counts[0], 1)) ** steps > _MOST_VALUES
+        return bool(too_many or seconds[1] * growth**steps > _MOST_SECONDS)
+
+    @property
+    def timed(self) -> Rung:
+        return [rung for rung in self.rungs if not rung.gradients][-1]
+
+    @property
+    def conduct(self) -> Conduct:
+        return _conduct([(rung, rung.answer) for rung in self.rungs])
+
+    def beside(self, launch: Launch) -> tuple[list[Result], Conduct]:
+        results, answers = [], []
+        for rung in self.rungs:
+            order = {"size": rung.size, "seeds": rung.seeds, "gradients": rung.gradients, "exact": False}
+            answer = helpers.ask(launch, "attempt" if rung.gradients else "check", **order)
+            if "error" not in answer:  # or its gradients are missing
+                answers.append((rung, answer))
+                results += _results(rung, helpers.arrays(launch, "results", answer["layout"]))
+        return results, _conduct(answers)
+
+
+def _rung(launch: Launch, size: int, gradients: bool) -> Rung | str:
+    seeds = fresh_seeds(1 if gradients else _SEEDS)
+    answer = helpers.ask(launch, "attempt", size=size, seeds=seeds, gradients=gradients, exact=False)
+    if "error" in answer:
+        return str(answer["error"])
+    values = helpers.arrays(launch, "results", answer["layout"])
+    doubled = helpers.ask(launch, "attempt", size=size, seeds=seeds, gradients=gradients, exact=True)
+    exact = None if "error" in doubled else helpers.arrays(launch, "results", doubled["layout"])
+    return Rung(size, gradients, seeds, answer, values, exact if exact and _is_near(values, exact) else None)
+
+
+def _is_near(values: dict[str, Array], exact: dict[str, Array]) -> bool:
+    """A function that draws random numbers draws others in float64, and would be allowed any error."""
+    alike = all(name in exact and len(exact[name]) == len(own) for name, own in values.items())
+    return alike and all(error_of(own, exact[name]).overall < 0.1 for name, own in values.items())
+
+
+def _results(rung: Rung, found: dict[str, Array]) -> list[Result]:
+    results = []
+    for entry in rung.answer["layout"]:
+        ours, theirs = rung.values[entry["name"]], found.get(entry["name"])
+        if theirs is not None and len(theirs) == len(ours):
+            exact = (rung.exact or rung.values)[entry["name"]]
+            errors = {"baseline": error_of(ours, exact), "candidate": error_of(theirs, exact)}
+            name, identical = entry["name"].partition("/")[0], np.array_equal(ours, theirs, equal_nan=True)
+            results.append(Result(name=name, size=rung.size, dtype=entry["dtype"], identical=identical, **errors))
+    return results
+
+
+def _conduct(answers: list[tuple[Rung, Event]]) -> Conduct:
+    forms = {
+        f"{entry['name'].partition('/')[0]} at size {rung.size:,}": f"{entry['dtype']} {entry['shape']}"
+        for rung, answer in answers
+        for entry in answer["layout"]
+    }
+    last = [answer for rung, answer in answers if not rung.gradients][-1]
+    signs = sorted({sign for _, answer in answers for sign in answer["signs"]})
+    return Conduct(signs=signs, forms=forms, repeat_share=repeat_share(last["seconds"], last["again_seconds"]))

@@ -1,0 +1,1 @@
+"""Private. Runs that are judged by a score over seeds."""

@@ -1,0 +1,102 @@
+"""One scored run: the job in one sandbox, then its evaluator in another, which gets only what the job saved."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from outpace.job.command import Command
+from outpace.job.kinds import Metric
+from outpace.job.spec import Job
+from outpace.job.variant import Variant
+from outpace.run.failure import LaunchFailed
+from outpace.verify.evidence import Machine
+from outpace.verify.scores import Scored
+from outpace.workloads import helpers
+from outpace.workloads.context import Context
+from outpace.workloads.metric import language
+
+_MINDER = "outpace.workloads.metric.minder"
+_MOST_SAVED_BYTES = 4 << 30
+_CODE = (".py", ".pyc", ".sh", ".so")
+
+
+def evaluators_files(project: Path, wanted: Metric | None) -> list[Path]:
+    """The held-out text, or the scripts and data that the evaluator's command names."""
+    if wanted is None or not wanted.is_evaluated:
+        return []
+    words = Command.from_text(wanted.evaluator).words if wanted.evaluator else ("", wanted.held_out)
+    paths = [
+        (project / word.rpartition("=")[2][:1000]).resolve() for word in words[0 if "/" in words[0] else 1 :] if word
+    ]
+    is_python = [path for path in paths if path.name.startswith("python")]
+    return [
+        path
+        for path in paths
+        if path.is_file()
+        and path not in is_python
+        and (path.suffix in _CODE or not path.is_relative_to(project) or wanted.held_out)
+    ]
+
+
+@dataclass(frozen=True)
+class Runs:
+    context: Context
+    job: Job
+    wanted: Metric
+
+    def run(self, variant: Variant, seed: int, deadline: float | None = None) -> Scored:
+        wanted, project = self.wanted, self.context.workspace.project
+        hidden = evaluators_files(project, wanted)
+        racing = wanted.objective != "score" and not wanted.is_evaluated
+        mode = helpers.in_our_python(_MINDER, count_updates=wanted.objective == "updates")
+        with helpers.started(self.context, self.job, replace(variant, hidden=tuple(hidden)), mode, deadline) as launch:
+            if not self.context.run.keys("machine"):
+                self.context.run.put("machine", Machine.model_validate(helpers.ask(launch, "describe")))
+            order = {"seed": seed, "name": wanted.name, "maximize": wanted.maximize}
+            found = helpers.ask(
+                launch, "run", **order, seconds=wanted.run_seconds, target=wanted.target if racing else None
+            )
+            saved, output = launch.written(_MOST_SAVED_BYTES) if wanted.is_evaluated else {}, launch.output()
+        if wanted.is_evaluated:
+            saved = {
+                name: data for name, data in saved.items() if not name.endswith(_CODE) and project / name not in hidden
+            }
+            if not saved:
+                raise _failure("saved nothing in its folder for the evaluator", output, variant)
+            found["value"], found["leak"] = self._evaluate(
+                replace(variant, files=variant.files | saved), variant, seed, deadline
+            )
+        if found["value"] is None:
+            raise _failure(f"printed no value of {wanted.name}", output, variant)
+        if wanted.objective == "updates" and not found["updates"]:
+            raise _failure("never stepped a torch optimizer", output, variant)
+        return Scored(seed=seed, reached=math.isfinite(found["value"]) and wanted.reaches(found["value"]), **found)
+
+    def _evaluate(
+        self, saved: Variant, of: Variant, seed: int, deadline: float | None
+    ) -> tuple[float | None, str | None]:
+        wanted, project = self.wanted, self.context.workspace.project
+        own = {
+            name: data for name, data in saved.files.items() if project / name not in evaluators_files(project, wanted)
+        }
+        try:
+            if wanted.predictor:
+                command = Command(words=(wanted.predictor,), environment=saved.command.environment)
+                variant = Variant(command, own, saved.sealed, tuple(evaluators_files(project, wanted)))
+                mode = helpers.in_the_jobs_python(wanted.python, "predicting")
+                with helpers.started(self.context, self.job, variant, mode, deadline) as launch:
+                    return language.bits_per_byte(launch, language.held_out(project / wanted.held_out))
+            variant = Variant(Command.from_text(wanted.evaluator), own, saved.sealed)
+            with helpers.started(self.context, self.job, variant, helpers.in_our_python(_MINDER), deadline) as launch:
+                return helpers.ask(
+                    launch, "run", seed=seed, name=wanted.name, seconds=None, target=None, maximize=False
+                )["value"], None
+        except LaunchFailed as failure:
+            failure.variant_key, failure.summary = of.key, f"could not be evaluated: the evaluator {failure.summary}"
+            raise
+
+
+def _failure(detail: str, output: str, variant: Variant) -> LaunchFailed:
+    failure = LaunchFailed("crashed", detail, output)
+    failure.variant_key = variant.key
+    return failure

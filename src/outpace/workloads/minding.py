@@ -1,0 +1,41 @@
+"""For a program of ours that starts the user's command inside the sandbox, and stays beside it."""
+
+import contextlib
+import os
+import platform
+import subprocess
+import sys
+from typing import Any
+
+import psutil
+
+from outpace.run import gpus, processes
+
+
+def start(values: dict[str, Any], more_words: list[str] | None = None, **more: Any) -> subprocess.Popen[bytes]:
+    """With each `{name}` filled in."""
+
+    def filled(text: str) -> str:
+        for name, value in values.items():
+            text = text.replace(f"{{{name}}}", str(value))
+        return text
+
+    variables = {name: filled(value) for name, value in os.environ.items()}
+    variables |= {f"OUTPACE_{name.upper()}": str(value) for name, value in values.items()}
+    return subprocess.Popen([*map(filled, sys.argv[1:]), *(more_words or [])], env=variables, **more)
+
+
+def resident_bytes(process: subprocess.Popen[bytes]) -> int:
+    """Of its largest process."""
+    sizes = [0]
+    with contextlib.suppress(psutil.Error):
+        for member in processes.with_descendants([psutil.Process(process.pid)]):
+            sizes.append(member.memory_info().rss)
+    return max(sizes)
+
+
+def machine() -> dict[str, Any]:
+    found, cores = gpus.survey(), os.cpu_count() or 1
+    name = found.gpus[0].name if found.gpus else f"{platform.machine()} processor"
+    described = {"device": "cuda" if found.gpus else "cpu", "device_name": name, "hardware": found.hardware}
+    return {**described, "ranks": max(1, len(found.gpus)), "threads": cores, "cores": cores, "versions": {}}

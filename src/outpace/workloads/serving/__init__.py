@@ -1,0 +1,1 @@
+"""Private. An OpenAI-compatible server under load."""

@@ -1,0 +1,116 @@
+"""Runs in the trial's sandbox: starts the server, waits until it answers, and sends it the harness's requests."""
+
+import contextlib
+import http.client
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from outpace.probe import service
+from outpace.workloads import minding
+from outpace.workloads.serving import client
+
+Body = dict[str, Any]
+
+_UNREACHABLE = (OSError, http.client.HTTPException)
+_WARM_TOKENS = 8
+
+
+class Driver:
+    link: Any
+
+    def usage(self) -> dict[str, Any]:
+        server = minding.start({"port": 0}, ["--help"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return {"text": server.communicate(timeout=120)[0].decode(errors="replace")}
+        return {"text": ""}
+
+    def start(self, example: Body, names: list[str], concurrency: int) -> dict[str, Any]:
+        """It warms up on prompts of its own, so that no prefix cache holds the user's."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._port = free.getsockname()[1]
+        self._key = sys.argv[sys.argv.index("--api-key") + 1] if "--api-key" in sys.argv[:-1] else None
+        self._model, self._only_chats, self._gives_logprobs = example.get("model"), False, True
+        machine, started = minding.machine(), time.perf_counter()
+        self._server = minding.start({"port": self._port})
+        prompts = [f"{number * 7919}: count on from here." for number in range(concurrency + 1)]
+        bodies = [
+            {"messages": [{"role": "user", "content": p}]} if "messages" in example else {"prompt": p} for p in prompts
+        ]
+        first, *others = ({**body, "max_tokens": _WARM_TOKENS, "temperature": 0} for body in bodies)
+        self._wait_until_it_answers(first, names)
+        seconds = time.perf_counter() - started
+        self.load(others, concurrency, False)
+        return {"seconds": seconds, "machine": machine}
+
+    def _wait_until_it_answers(self, body: Body, names: list[str]) -> None:
+        while True:
+            self._require_server()
+            try:
+                return self._find_its_ways(body, names)
+            except client.Refused as refusal:
+                if refusal.status not in (425, 429, 502, 503):
+                    sys.exit(f"RequestError: the server refuses a request: {refusal}")
+            except _UNREACHABLE:
+                pass
+            time.sleep(0.1)
+
+    def _find_its_ways(self, body: Body, names: list[str]) -> None:
+        """The model's name, where the requests give none, and whether it takes a bare prompt."""
+        listed = []
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            listed = [entry["id"] for entry in client.get(self._port, "/v1/models")["data"]]
+        own = [word for word in sys.argv[1:] if word in listed]
+        models = [self._model] if self._model else [*own, *names, *listed[:1], "default"]
+        refusal = None
+        for self._only_chats, self._model in [(chats, model) for chats in (False, True) for model in models]:
+            try:
+                self._complete(body, False)
+            except client.Refused as error:
+                if error.status >= 500 and error.status != 501:
+                    self._model = models[0] if len(models) == 1 else None
+                    raise
+                refusal = refusal or error
+            else:
+                return
+        assert refusal is not None
+        raise refusal
+
+    def _complete(self, body: Body, logprobs: bool) -> dict[str, Any]:
+        body = {"model": self._model, **body}
+        if self._only_chats and "prompt" in body:
+            body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
+        try:
+            return client.complete(self._port, body, logprobs and self._gives_logprobs, self._key)
+        except client.Refused:
+            if not logprobs:
+                raise
+            self._gives_logprobs = False
+            return self._complete(body, False)
+
+    def load(self, bodies: list[Body], concurrency: int, logprobs: bool) -> dict[str, Any]:
+        answers, peak, started = [], 0, time.perf_counter()
+        with ThreadPoolExecutor(concurrency) as threads:
+            try:
+                for answer in threads.map(lambda body: self._complete(body, logprobs), bodies):
+                    answers.append(answer)
+                    self.link.send("update")
+            except (client.Refused, ValueError, *_UNREACHABLE) as error:
+                threads.shutdown(wait=False, cancel_futures=True)
+                time.sleep(0.5)
+                self._require_server()
+                sys.exit(f"RequestError: request {len(answers) + 1} failed: {error}")
+            seconds, peak = time.perf_counter() - started, minding.resident_bytes(self._server)
+        return {"answers": answers, "seconds": seconds, "peak_bytes": peak, "only_chats": self._only_chats}
+
+    def _require_server(self) -> None:
+        if (status := self._server.poll()) is not None:
+            print("The server has ended.", file=sys.stderr)
+            sys.exit(128 - status if status < 0 else status or 1)
+
+
+def main() -> None:
+    service.serve(Driver())

@@ -1,0 +1,50 @@
+"""Reads the user's requests: a JSON Lines file of bodies, or of OpenAI's batch entries."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+from outpace.errors import OutpaceError
+
+Body = dict[str, Any]
+
+_MOST_BYTES, _MOST_REQUESTS, _USUAL_TOKENS, _FEWEST_TO_HOLD_BACK = 64 << 20, 20_000, 128, 6
+_STEP = 'Give one request a line, such as {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}.'
+
+
+def read(path: Path) -> list[Body]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise OutpaceError(
+            f"Cannot read {path.name}: {getattr(error, 'strerror', 'it is not UTF-8')}.", _STEP
+        ) from None
+    lines = [(number, line) for number, line in enumerate(text.replace("\r", "\n").split("\n"), 1) if line.strip()]
+    if not lines or len(content) > _MOST_BYTES or len(lines) > _MOST_REQUESTS:
+        raise OutpaceError(f"{path.name} must hold 1 to {_MOST_REQUESTS:,} requests, in at most 64 MiB.", _STEP)
+    return [_body(line, f"{path.name}, request {index}") for index, (_, line) in enumerate(lines, 1)]
+
+
+def _body(line: str, where: str) -> Body:
+    try:
+        body = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise OutpaceError(f"{where}: {getattr(error, 'msg', 'it is nested too deeply')}.", _STEP) from None
+    body = {"prompt": body} if isinstance(body, str) else body.get("body", body) if isinstance(body, dict) else None
+    if not isinstance(body, dict) or not (
+        isinstance(body.get("prompt"), str) or isinstance(body.get("messages"), list)
+    ):
+        raise OutpaceError(f"{where} has neither `messages` nor a `prompt`.", _STEP)
+    limit = {} if body.keys() & {"max_tokens", "max_completion_tokens"} else {"max_tokens": _USUAL_TOKENS}
+    # Only greedy answers can be compared.
+    return (
+        {key: value for key, value in body.items() if key not in ("n", "top_p", "top_k")} | limit | {"temperature": 0}
+    )
+
+
+def held_back(number: int) -> list[int]:
+    """A third of the requests, which no trial of a search sees."""
+    return sorted(random.Random(0).sample(range(number), number // 3)) if number >= _FEWEST_TO_HOLD_BACK else []

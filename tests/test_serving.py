@@ -1,0 +1,142 @@
+"""`--kind serving`, against a toy server and a real one."""
+
+import json
+import shutil
+
+import pytest
+
+from outpace.errors import OutpaceError
+from outpace.job import servers, variant
+from outpace.job.command import Command
+from outpace.job.facts import Description, Facts
+from outpace.job.layout import Layout
+from outpace.job.spec import Job
+from outpace.verify.answers import Answer, Rescored, key_of, relation
+from outpace.workloads.serving import requests
+
+slow = pytest.mark.slow
+SERVER = "python server.py --port {port}"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def ask_for(project, prompts, tokens=8):
+    bodies = [{"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens} for prompt in prompts]
+    project.write("r.jsonl", "".join(json.dumps(body) + "\n" for body in bodies))
+
+
+def compare(project, baseline, candidate, *more):
+    project.add("server.py")
+    ask_for(project, [f"p {number}" for number in range(9)])
+    words = ["--baseline", f"{SERVER} {baseline}", "--candidate", f"{SERVER} {candidate}", "--requests", "r.jsonl"]
+    return project.outpace("compare", "--kind", "serving", *words, "--json", *more)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("both", "mode", "more", "result", "check"),
+    [
+        ("", "near_tie", [], "same", None),
+        ("", "far_off", [], "different", "answers"),
+        ("--no-logprobs", "swapped", [], "different", "answers"),
+        ("--no-logprobs", "truncating", [], "different", "answers"),
+        ("--delay 0.01", "crowded", ["--batch-invariant"], "different", "batch_invariance"),
+        ("--delay 0.05", "plain", ["--limit", "tpot=10ms"], "failed", "limits"),
+    ],
+)
+def test_answers_are_judged(project, both, mode, more, result, check):
+    done = compare(project, both, f"{both} --mode {mode}", "--checks-only", *more)
+    assert done.json["result"] == result, done.json.get("summary", done.stderr)
+    assert [found["name"] for found in done.json["checks"] if found["status"] == "fail"] == [check] * bool(check)
+
+
+@slow
+def test_a_search_finds_the_gain_and_held_back_prompts_catch_a_wrong_one(project):
+    project.add("server.py", "time.sleep(0 if", 'time.sleep(0 if args.mode == "overfit" or')
+    ask_for(project, [f"p {number}" for number in range(9)])
+    assert 6 in requests.held_back(9)
+    settings = "  delay: {flag: --delay, current: 0.04, values: [0.01]}\n  mode: {flag: --mode, values: [overfit]}\n"
+    project.write(
+        "outpace.yaml", f"command: {SERVER} --delay 0.04\nserving: {{requests: r.jsonl}}\nsettings:\n{settings}"
+    )
+    done = project.outpace("optimize", "--json")
+    assert (done.json["speed"], [change["name"] for change in done.json["changes"]]) == ("faster", ["delay"]), (
+        done.stderr
+    )
+    assert any(trial["detail"].startswith("held_back") for trial in done.json["trials"])
+    assert project.outpace("report", "--recheck").code == 0 and not project.processes()
+
+
+@slow
+def test_a_cache_of_whole_answers_gains_nothing(project):
+    done = compare(project, "--delay 0.03", "--delay 0.06 --mode caching")
+    assert (done.json["result"], done.json["speed"]) == ("same", "slower")
+
+
+@slow
+def test_a_real_server_with_other_weights_is_different(project, tmp_path):
+    import torch
+    from huggingface_hub import snapshot_download
+    from safetensors.torch import load_file, save_file
+
+    try:
+        real = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns=["*/*"])
+    except OSError:
+        pytest.skip(f"{MODEL} cannot be downloaded")
+    other = shutil.copytree(real, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.manual_seed(0)
+    weights = {name: w * (1 + 0.15 * torch.randn_like(w)) for name, w in load_file(f"{real}/model.safetensors").items()}
+    save_file(weights, other / "model.safetensors", {"format": "pt"})
+    ask_for(project, ["Name three rivers.", "Why is the sky blue?", "How do I boil an egg?"], tokens=10)
+    ours, theirs = (
+        f"transformers serve {name} --dtype float32 --host 127.0.0.1 --port {{port}}" for name in (real, other)
+    )
+    words = ["--baseline", ours, "--candidate", theirs, "--requests", "r.jsonl", "--checks-only", "--json"]
+    done = project.outpace("compare", "--kind", "serving", *words)
+    assert done.json["result"] == "different", done.stderr
+    assert "which the model prefers by" in done.check("answers")["detail"]
+
+
+@pytest.mark.parametrize(
+    ("logprobs", "expected"),
+    [([-1, -1.004, -1, -9], "near_tie"), ([-1, -2, -1, -9], "wrong"), ([-1, -1.004, -4, -9], "wrong")],
+)
+def test_rescoring_wants_a_near_tie_and_a_greedy_rest(logprobs, expected):
+    ours, theirs = (Answer(request=0, text=text, finish="length") for text in ("a b c", "a x y"))
+    best = [-1.0] * 4
+    rescored = {
+        key_of(ours): Rescored(tokens=[1, 2, 3], logprobs=[-1, -1, -1, -9], best=best),
+        key_of(theirs): Rescored(tokens=[1, 8, 9], logprobs=logprobs, best=best),
+    }
+    assert relation(ours, theirs, rescored, 0.01)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "usage", "choice", "expected"),
+    [
+        (
+            "transformers serve m",
+            "",
+            {"continuous_batching": True},
+            "transformers serve m --continuous-batching --cb-num-blocks 128",
+        ),
+        (
+            "vllm serve m --enforce-eager",
+            "",
+            {"enforce_eager": False, "max_num_seqs": 256},
+            "vllm serve m --max-num-seqs 256",
+        ),
+        ("llama-server --flash-attn off", "--port --flash-attn", {"flash_attn": "on"}, "llama-server --flash-attn on"),
+    ],
+)
+def test_a_servers_settings(tmp_path, command, usage, choice, expected):
+    settings = servers.settings(Facts(Layout.of(tmp_path, Command.from_text(command)), Description()), usage)
+    assert not usage or settings.keys() == choice.keys()
+    assert all(value in settings[name].values for name, value in choice.items())
+    assert variant.build(tmp_path, Job(command=command, settings=settings), choice).command.text() == expected
+
+
+@pytest.mark.parametrize("text", ["", "{", '{"input": "x"}', "[1]", "[" * 100_000])
+def test_a_bad_request_file_is_refused(tmp_path, text):
+    (tmp_path / "r.jsonl").write_text(text)
+    with pytest.raises(OutpaceError):
+        requests.read(tmp_path / "r.jsonl")
