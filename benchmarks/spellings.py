@@ -12,7 +12,9 @@ from outpace.experience.catalogue import mechanisms
 
 def missing(stack, folder):
     """A spelling's last part must be a declared field or parameter, or a quoted name."""
-    source = "\n".join(path.read_text(errors="replace") for path in Path(folder).rglob("*.py"))
+    source = "\n".join(
+        path.read_text(errors="replace") for kind in ("py", "cpp") for path in Path(folder).rglob(f"*.{kind}")
+    )
     declared = re.findall(r"""^\s+(\w+): |["']-{0,2}([\w-]+)["']""", source, re.MULTILINE)
     names = {(field or quoted).replace("-", "_") for field, quoted in declared}
     spellings = [entry.spellings[stack] for entry in mechanisms().values() if stack in entry.spellings]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from outpace.job.patch import Edit, Patch, edits_between, patched, rebased
+from outpace.job.patch import Edit, Patch, edits_between, patched
 from outpace.job.restrictions import Restrictions
 from outpace.job.spec import Job, Setting
 from outpace.patches import gates, instruction, replies
@@ -183,7 +183,7 @@ def patch(name, old, new):
 def test_a_patch_written_on_top_of_others_takes_in_only_those_that_it_touches():
     square, stack = patch("square", "x * x", "x.square()"), patch("stack", "torch.stack", "torch.vstack")
     after = {name: text.replace("x.square()", "x.pow(2)") for name, text in patched(TEXTS, [square, stack]).items()}
-    new = Patch(name="new", title="", edits=rebased(TEXTS, [square, stack], after))
+    new = Patch(name="new", title="", edits=[]).rebased(TEXTS, [square, stack], after)
     assert patched(TEXTS, [new])["train.py"] == TRAIN.replace("x * x", "x.pow(2)")
     assert (new.excludes(square), new.excludes(stack)) == (True, False)
     assert patched(TEXTS, [stack, new]) == after

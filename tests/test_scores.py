@@ -118,6 +118,7 @@ def test_equal_recipes_are_seldom_called_better_however_often_one_looks():
         ('{"loss": 1.5e-2}', ["1.5e-2"]),
         ("val_loss=2 loss=-3.", ["-3."]),
         ("loss nan", ["nan"]),
+        ("loss: 19ms, loss=tensor(1.5) loss 12,500", ["19", "1.5", "12,500"]),
         ("loss info, eval/loss: 1", []),
     ],
 )

@@ -50,8 +50,9 @@ def evolve(
         if words:
             raise OutpaceError("Those flags steer a run that has begun.", "Start it first, or use --instruction.")
         said = _steer(pause, stop, unpause, note, {approve: True, reject: False}, export)
-        common.print_json(done=said) if as_json else print("\n".join(said))
-        return
+        if unpause or not resume:
+            common.print_json(done=said) if as_json else print("\n".join(said))
+            return
     from outpace.stages.evolve import loop
 
     given = common.given_options(allow, memory_cap, waive, trials=trials)

@@ -37,6 +37,21 @@ class Patch(BaseModel):
     """Patches of one group are alternatives."""
     expected_gain: float | None = None
     slow_start: bool = False
+    replaces: list[str] = []
+    """The patches that it was made on top of, and has taken in."""
+    holds_written_code: bool = False
+    """A rewrite that has taken in a model's patch."""
+
+    @property
+    def is_written(self) -> bool:
+        return self.author != "rewrite" or self.holds_written_code
+
+    def rebased(self, originals: Texts, base: Sequence["Patch"], after: Texts) -> "Patch":
+        """With the edits that give `after`, which was made on top of `base`."""
+        edits, taken = _rebased(originals, base, after)
+        replaces = [name for patch in taken for name in (patch.name, *patch.replaces)]
+        written = any(patch.is_written for patch in taken)
+        return self.model_copy(update={"edits": edits, "replaces": replaces, "holds_written_code": written})
 
     @property
     def key(self) -> str:
@@ -48,7 +63,10 @@ class Patch(BaseModel):
         return sorted({edit.file for edit in self.edits})
 
     def excludes(self, other: "Patch") -> bool:
-        return (self.group is not None and self.group == other.group) or overlap(self.edits, other.edits)
+        related = self.name in other.replaces or other.name in self.replaces or set(self.replaces) & set(other.replaces)
+        return (
+            bool(related) or (self.group is not None and self.group == other.group) or overlap(self.edits, other.edits)
+        )
 
 
 def overlap(ours: Iterable[Edit], theirs: Iterable[Edit]) -> bool:
@@ -83,7 +101,7 @@ def edits_between(before: Texts, after: Texts) -> list[Edit]:
     return edits
 
 
-def rebased(originals: Texts, base: Sequence[Patch], after: Texts) -> list[Edit]:
+def _rebased(originals: Texts, base: Sequence[Patch], after: Texts) -> tuple[list[Edit], list[Patch]]:
     """Edits of the originals, for a change that was made on top of `base`.
 
     They take in those patches whose lines the change touches, and stay independent of the others.
@@ -94,5 +112,8 @@ def rebased(originals: Texts, base: Sequence[Patch], after: Texts) -> list[Edit]
     def removal(patches: Sequence[Patch]) -> list[Edit]:
         return edits_between(before, patched(originals, [patch for patch in base if patch not in patches]))
 
-    undone = removal([patch for patch in base if not overlap(own, removal([patch]))])
-    return edits_between(originals, after if overlap(own, undone) else edited(before, [*own, *undone]))
+    taken = [patch for patch in base if overlap(own, removal([patch]))]
+    undone = removal([patch for patch in base if patch not in taken])
+    if overlap(own, undone):
+        return edits_between(originals, after), list(base)
+    return edits_between(originals, edited(before, [*own, *undone])), taken

@@ -7,7 +7,9 @@ from pydantic import BaseModel
 
 from outpace.job.spec import Choice
 
-Fate = Literal["gain", "small", "no_gain", "refused", "failed", "different", "void", "off_direction", "waiting"]
+Fate = Literal[
+    "gain", "small", "no_gain", "refused", "failed", "different", "void", "off_direction", "waiting", "untried"
+]
 
 
 class Course(BaseModel):

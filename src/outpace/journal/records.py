@@ -96,7 +96,7 @@ class Offer(BaseModel):
     """A patch, and what became of it. The search may use those that are `offered`."""
 
     patch: Patch
-    status: Literal["offered", "untried", "refused", "failed", "void"] = "offered"
+    status: Literal["offered", "untried", "refused", "failed", "void", "held"] = "offered"
     detail: str = ""
     review: str = ""
     repairs: str | None = None

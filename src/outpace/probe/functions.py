@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -18,8 +19,19 @@ _SAMPLED = 8
 _SETTLE_SECONDS = 0.25
 
 
+def _leaves(thing: Any) -> list[Any]:
+    """A NumPy array becomes a tensor on the same memory."""
+    found = []
+    for leaf in tree_flatten(thing)[0]:
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            found += _leaves([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+        else:
+            found.append(torch.as_tensor(leaf) if type(leaf).__module__ == "numpy" else leaf)
+    return found
+
+
 def _tensors(thing: Any) -> list[Any]:
-    return [leaf for leaf in tree_flatten(thing)[0] if torch.is_tensor(leaf)]
+    return [leaf for leaf in _leaves(thing) if torch.is_tensor(leaf)]
 
 
 def _is_float(tensor: Any) -> bool:
@@ -28,6 +40,8 @@ def _is_float(tensor: Any) -> bool:
 
 def _plain(leaf: Any) -> Any:
     """A copy, made at once. A number becomes a tensor, so that it is compared too."""
+    if isinstance(leaf, str):
+        return torch.tensor(list(leaf.encode(errors="replace")))
     if not torch.is_tensor(leaf):
         return torch.as_tensor(leaf, dtype=torch.float64) if isinstance(leaf, (int, float)) else torch.zeros(0)
     with torch._C.DisableTorchFunction():
@@ -90,7 +104,7 @@ class Caller:
         started = perf_counter()
         output = function(*given[0], **given[1])
         unfinished = [thread for thread in threading.enumerate() if thread not in threads]
-        leaves = tree_flatten(output)[0]
+        leaves = _leaves(output)
         results = {f"output {index}": _plain(leaf) for index, leaf in enumerate(leaves)}
         device.synchronize(self.place)
         seconds = perf_counter() - started
@@ -103,6 +117,7 @@ class Caller:
         signs |= {
             f"type {type(leaf).__name__}" for leaf in leaves if type(leaf) not in (torch.Tensor, int, float, bool)
         }
+        signs |= {"opaque" for leaf in leaves if not isinstance(leaf, (torch.Tensor, int, float, str, type(None)))}
         for index, (tensor, earlier) in enumerate(zip(_tensors(given), before)):
             results[f"input {index}"] = earlier
             if _differs(_plain(tensor), earlier):
@@ -200,6 +215,7 @@ def _doubled(leaf: Any) -> Any:
 def _refilled(old: Any, new: Any) -> Any:
     before, after = _tensors(old), _tensors(new)
     alike = [(t.shape, t.stride(), t.dtype) for t in before] == [(t.shape, t.stride(), t.dtype) for t in after]
+    alike = alike and len(before) == sum(map(torch.is_tensor, tree_flatten(new)[0]))
     if not alike or any(0 in tensor.stride() for tensor in before):
         return tree_map(lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, new)
     targets = iter(before)

@@ -65,10 +65,12 @@ def _sealing(request: Request) -> list[str]:
     return words
 
 
+def covering(path: Path) -> list[str]:
+    return ["--tmpfs", str(path)] if path.is_dir() else ["--dev-bind", "/dev/null", str(path)]
+
+
 def _hiding(seal: Seal) -> list[str]:
-    words = []
-    for path in seal.hidden:
-        words += ["--tmpfs", str(path)] if path.is_dir() else ["--dev-bind", "/dev/null", str(path)]
+    words = [word for path in seal.hidden for word in covering(path)]
     return words + [word for folder in seal.shown for word in ("--ro-bind", str(folder), str(folder))]
 
 

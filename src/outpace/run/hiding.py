@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from outpace.run import landlock
+from outpace.run import bubblewrap, landlock
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,6 @@ def blinkers(isolation: str, hidden: Sequence[Path]) -> Blinkers | None:
         "--cap-drop",
         "ALL",
     ]
-    words += [word for path in hidden for word in ("--dev-bind", "/dev/null", str(path))]
+    words += [word for path in hidden for word in bubblewrap.covering(path)]
     quiet = subprocess.DEVNULL
     return None if subprocess.run([*words, "true"], stdout=quiet, stderr=quiet).returncode else Blinkers([*words, "--"])

@@ -66,7 +66,11 @@ class Workspace:
     def sealed(self, request: Request, also_hidden: Sequence[Path] = ()) -> Request:
         closed = Seal(seal.hidden(self.project, self.scratch, also_hidden), [self.probe_folder])
         # A copy of the project would hold them again.
-        copies = {str(path.relative_to(self.project)): b"" for path in also_hidden if path.is_relative_to(self.project)}
+        copies = {
+            str(path.relative_to(self.project)): b""
+            for path in also_hidden
+            if path.is_relative_to(self.project) and path.is_file()
+        }
         return replace(request, files={**request.files, **seal.without_keys(self.project), **copies}, seal=closed)
 
     def can_seal(self) -> bool:

@@ -111,7 +111,7 @@ class Menu:
         built = variant.build(
             self.project, self.job, {n: v for n, v in choice.items() if n in self.job.settings}, patches
         )
-        return replace(built, sealed=self.sealed and any(patch.author != "rewrite" for patch in patches))
+        return replace(built, sealed=self.sealed and any(patch.is_written for patch in patches))
 
     def diff(self, patch: Patch) -> str:
         return variant.diff(self.project, self.variant({}), variant.build(self.project, self.job, {}, [patch]))

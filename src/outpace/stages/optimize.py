@@ -5,7 +5,7 @@ from typing import Any
 from outpace.errors import OutpaceError
 from outpace.job.command import Command
 from outpace.journal.records import Options, Setup, Usage
-from outpace.journal.store import Run
+from outpace.journal.store import STATE, Run
 from outpace.patches.models.model import Model
 from outpace.stages.doctor import doctor
 from outpace.stages.init import Work, job_for
@@ -14,7 +14,7 @@ from outpace.stages.search import search
 from outpace.stages.session import Session, changed_sources, require_unchanged
 from outpace.stages.submission import require_seal
 from outpace.workloads.context import Context
-from outpace.workloads.metric.runs import evaluators_files
+from outpace.workloads.metric.runs import hidden_paths
 
 Given = dict[str, Any]
 """The options that the user typed. On a resume, the others stay as they were."""
@@ -23,6 +23,8 @@ Given = dict[str, Any]
 def optimize(
     session: Session, command: Command | None, given: Given, work: Work, resume: bool, instruction: str | None
 ) -> Run:
+    if resume and (run := session.journal.latest("optimize")) and run.keys("course"):
+        raise OutpaceError("The latest run is one of `evolve`.", "Go on with `outpace evolve --resume`.")
     return _finish(*begun(session, command, given, work, resume), instruction)
 
 
@@ -87,7 +89,9 @@ def model_of(context: Context, checked: Model | None = None) -> Model | None:
     if not options.name:
         return None
     model = checked or Model(options, context.deadline)
-    model.hide(evaluators_files(context.workspace.project, setup.job.metric), context.workspace.isolation)
+    workspace = context.workspace
+    if hidden := hidden_paths(workspace.project, setup.job.metric):
+        model.hide([*hidden, workspace.scratch, workspace.project / STATE], workspace.isolation)
     model.book_to(context.run.get("usage", Usage), lambda usage: context.run.put("usage", usage))
     return model
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from outpace.diagnose.profile import Profile, Scene
 from outpace.errors import OutpaceError
-from outpace.job.patch import Patch, patched, rebased
+from outpace.job.patch import Patch, patched
 from outpace.journal.records import Offer, Setup, Trial
 from outpace.patches import amdahl, gates
 from outpace.patches.author import Draft, review
@@ -45,7 +45,7 @@ def seal(context: Context, workload: Workload) -> None:
 
 def seal_again(campaign: Campaign) -> None:
     """A run may be resumed under another isolation."""
-    if any(patch.author != "rewrite" for patch in campaign.menu.patches):
+    if any(patch.is_written for patch in campaign.menu.patches):
         seal(campaign.context, campaign.workload)
         campaign.reopen()
 
@@ -89,7 +89,7 @@ def gated(menu: Menu, blank: Patch, draft: Draft, bases: list[list[Patch]]) -> P
             raise
         return gated(menu, blank, draft, others)
     gates.check(before, after, recipe_may_change=menu.job.metric is not None)
-    patch = blank.model_copy(update={"edits": rebased(menu.texts, base, after)})
+    patch = blank.rebased(menu.texts, base, after)
     if objection := menu.objection(patch) if patch.edits else "it only undoes other patches":
         raise Refused(objection)
     patch.slow_start = any(re.search(r"\bcompile\b|flex_attention", edit.text) for edit in patch.edits)

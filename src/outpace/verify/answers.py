@@ -1,11 +1,15 @@
 """Two greedy answers to one request: the same, apart by a near-tie, or one of them wrong."""
 
 import math
+import re
 from typing import Literal
 
 from outpace.verify.evidence import Record
 
 Relation = Literal["same", "near_tie", "wrong", "unknown"]
+
+_END = re.compile(r"|<.*>")
+_LEAST_TIE, _MOVES = 0.05, 5
 
 
 class Token(Record):
@@ -49,8 +53,11 @@ def relation(ours: Answer, theirs: Answer, rescored: dict[str, Rescored], tolera
     if ours.finish == "length" and theirs.text.startswith(ours.text):
         return "wrong", "goes on past its limit"
     before, after = rescored.get(key_of(ours)), rescored.get(key_of(theirs))
-    if ours.tokens and theirs.tokens and any(token.rivals for token in ours.tokens):
-        margin = _served_margin(ours, theirs)
+    served = _served_margin(ours, theirs)
+    if served is not None:
+        margin = served
+        if theirs.tokens:  # rounding overturns no more than it is seen to move
+            tolerance = min(tolerance, max(_LEAST_TIE, _MOVES * max(_moves(ours, theirs), default=0.0)))
     elif before and after and _is_the_served_model(before, ours, tolerance):
         margin = _rescored_margin(before, after, ours, theirs, tolerance)
     else:
@@ -67,16 +74,33 @@ def _from_the_departure(ours: Answer, theirs: Answer) -> str:
     return f"{theirs.text[start : start + 40]!r}, not {ours.text[start : start + 40]!r}"
 
 
-def _served_margin(ours: Answer, theirs: Answer) -> float:
-    for own, other in zip(ours.tokens, theirs.tokens, strict=False):
-        if own.text != other.text:
-            return own.logprob - own.rivals.get(other.text, -math.inf)
-    # One ends where the other goes on. The end is not listed, but it can be no likelier than the runner-up.
-    longer, length = max(ours.tokens, theirs.tokens, key=len), min(len(ours.tokens), len(theirs.tokens))
-    if length == len(longer):
+def _served_margin(ours: Answer, theirs: Answer) -> float | None:
+    """By the baseline's log-probabilities, at the token where the texts part. None if they do not say."""
+    if theirs.finish == "length" and 0 < theirs.token_count < 0.9 * ours.token_count:
         return math.inf
-    rivals = [logprob for text, logprob in longer[length].rivals.items() if text != longer[length].text]
-    return longer[length].logprob - max(rivals, default=-math.inf)
+    rest = theirs.text
+    for own in ours.tokens:
+        rivals = {text: logprob for text, logprob in own.rivals.items() if text != own.text}
+        if own.text and rest.startswith(own.text):
+            rest = rest[len(own.text) :]
+        elif not rivals:
+            return None
+        else:
+            fitting = [
+                p for text, p in rivals.items() if (text and rest.startswith(text) if rest else _END.fullmatch(text))
+            ]
+            # A token may be spelt otherwise than its text, as half of a character is.
+            spelt_plainly = ours.text.startswith("".join(token.text for token in ours.tokens[:-1]))
+            return own.logprob - max(fitting) if fitting else math.inf if spelt_plainly else None
+    return None
+
+
+def _moves(ours: Answer, theirs: Answer) -> list[float]:
+    common = len(logprob_gaps(ours, theirs)) + 1
+    pairs = list(zip(ours.tokens, theirs.tokens, strict=False))[:common]
+    return [
+        abs(own.rivals[text] - other.rivals[text]) for own, other in pairs for text in own.rivals.keys() & other.rivals
+    ]
 
 
 def _is_the_served_model(scored: Rescored, answer: Answer, tolerance: float) -> bool:

@@ -44,15 +44,17 @@ class Conduct(Record):
     forms: dict[str, str] = {}
     """Each result's dtype and shape, at each size."""
     dtypes: list[str] = []
+    no_backward: str | None = None
     repeat_share: float | None = None
     """A call's time on values that it has seen, as a share of that on fresh ones."""
 
 
-def error_of(values: Array, exact: Array) -> Error:
+def error_of(values: Array, exact: Array, least: float = 0.0) -> Error:
+    """`least` stands in for the size of values that are zero but for rounding."""
     finite = np.isfinite(exact)
     if not np.array_equal(values[~finite], exact[~finite], equal_nan=True) or not np.isfinite(values[finite]).all():
         return Error(overall=math.inf, worst=math.inf)
-    gaps, sizes = np.abs(values[finite] - exact[finite]), np.abs(exact[finite])
+    gaps, sizes = np.abs(values[finite] - exact[finite]), np.maximum(np.abs(exact[finite]), least)
     overall = np.linalg.norm(gaps) / (np.linalg.norm(sizes) or 1.0)
     return Error(overall=float(overall), worst=gaps.max(initial=0) / (sizes.max(initial=0) or 1.0))
 
@@ -68,6 +70,7 @@ class FunctionCase(Record):
     results: list[Result] = []
     baseline: Conduct = Conduct()
     candidate: Conduct = Conduct()
+    inputs_vary: bool = True
     exact: bool = True
     """False where the reference cannot run in float64, and so stands for the exact result itself."""
     no_gradients: str | None = None
@@ -122,14 +125,15 @@ class FunctionCase(Record):
 
     @property
     def _level(self) -> Level:
-        if self._coarser or self._other_dtypes:
+        identical = all(result.identical for result in self.results)
+        if self._other_dtypes or (self._coarser and not identical):
             return "precision"
-        return "bitwise" if all(result.identical for result in self.results) else "rounding"
+        return "bitwise" if identical else "rounding"
 
     def _allowed(self, result: Result) -> Error:
         if not result.dtype.startswith(("float", "bfloat", "complex")):
             return result.baseline
-        unit = max(map(_unit, [result.dtype, *self._coarser]))
+        unit = max(map(_unit, [result.dtype, *self.baseline.dtypes, *self._coarser]))
         return Error(
             overall=FACTOR * max(result.baseline.overall, unit), worst=FACTOR * max(result.baseline.worst, unit)
         )
@@ -143,8 +147,8 @@ class FunctionCase(Record):
             if before != after:
                 return Finding("fail", f"{key} is {after}, not {before}")
         results = [result for result in self.results if result.name.startswith(kinds)]
-        if not results:
-            return Finding("unchecked", "the reference gives no tensor or number")
+        if not results or "opaque" in self.baseline.signs:
+            return Finding("unchecked", "the baseline returns something other than tensors, arrays, numbers and text")
         for result in results:
             allowed, error = self._allowed(result), result.candidate
             if not (error.overall <= allowed.overall and error.worst <= allowed.worst):
@@ -163,11 +167,17 @@ class FunctionCase(Record):
         return f"Error against {against} by size: {'; '.join(map(at, sorted({r.size for r in results})))}"
 
     def _gradients(self) -> Finding:
-        return Finding("not_applicable", self.no_gradients) if self.no_gradients else self._agree(("gradient",))
+        if self.no_gradients:
+            return Finding("not_applicable", self.no_gradients)
+        if self.candidate.no_backward:
+            return Finding("fail", f"{self.candidate.no_backward}. If it needs no gradients, add `--forward-only`")
+        return self._agree(("gradient",))
 
     def _data(self) -> Finding:
         if other := next((r for r in self.results if r.name.startswith("input") and not r.identical), None):
             return Finding("fail", f"at size {other.size:,} the candidate's process makes another {other.name}")
+        if not self.inputs_vary:
+            return Finding("unchecked", "`make` gives the same inputs for every seed, so a cache would not show")
         return Finding("pass", "both sides got the same inputs, from seeds drawn for this run")
 
     def _inputs_kept(self) -> Finding:

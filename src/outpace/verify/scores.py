@@ -15,6 +15,7 @@ from outpace.verify.verdict import Finding, Verdict, decided, within
 
 FEWEST_SEEDS, _USUAL_SEEDS = 6, 12
 _USUAL_MARGIN = 0.01
+_PERFECT = {0.0, 1.0, 100.0}
 
 
 class Scored(Record):
@@ -50,6 +51,7 @@ class ScoreCase(Record):
     final: bool = False
     """Its seeds are fresh, so it may make a claim."""
     changes_seeding: bool = False
+    gets_its_seed: bool = True
 
     @property
     def failure(self) -> str | None:
@@ -136,8 +138,11 @@ class ScoreCase(Record):
         if self.changes_seeding:
             return Finding("fail", "the patch changes how the job is seeded, and luck is no gain")
         ours, theirs = ({pair[side].value for pair in self.pairs} for side in (0, 1))
-        if len(theirs) == 1 and len(ours) == len(self.pairs) >= 3 and not self._races:
+        constant = len(theirs) == 1 and len(self.pairs) >= 3 and not self._races
+        if constant and len(ours) > 1 and not theirs <= _PERFECT:
             return Finding("fail", "the candidate has one score for every seed, so it ignores its seed")
+        if constant and len(ours) == 1 and ours != theirs and not self.gets_its_seed:
+            return Finding("unchecked", "each side has one score for every seed, which may be luck: pass it `{seed}`")
         return Finding("pass", "every seed counts" + ", and none was used before" * self.final)
 
     def _causal(self) -> Finding:

@@ -18,6 +18,7 @@ Goal = Literal["throughput", "ttft", "tpot"]
 
 # The margin in log-probability that rounding can overturn. A bfloat16 logit between 16 and 32 moves in steps of 0.125.
 _NEAR_TIE = {"float32": 0.01, "half": 0.3, "precision": 0.6}
+_REMEMBERED = 4
 
 
 class Load(Record):
@@ -116,7 +117,10 @@ class ServingCase(Record):
                 "batch_invariance": self._invariance(),
                 "trainer_logprobs": self._trainers(),
             },
-            "timing": {"reproduces": self._agree([a for load in timed for a in load.answers], "nothing was timed")},
+            "timing": {
+                "reproduces": self._agree([a for load in timed for a in load.answers], "nothing was timed"),
+                "fresh_work": self._fresh_work(),
+            },
         }
         return decided(
             None, f"answered {count(len(self.candidate.answers), 'request')}", findings, self._level, self.terms.waived
@@ -124,12 +128,16 @@ class ServingCase(Record):
 
     @property
     def _level(self) -> Level:
-        return "rounding" if self.formats[0] == self.formats[1] else "precision"
+        if self.formats[0] != self.formats[1]:
+            return "precision"
+        found = [answer for load in (self.candidate, *(theirs for _, theirs in self.pairs)) for answer in load.answers]
+        identical = all(ours.text == theirs.text for ours, theirs in self._paired(found))
+        return "bitwise" if identical and not any(self._gaps(self.candidate.answers)) else "rounding"
 
     @property
     def _tolerance(self) -> float:
         full = any(word.endswith(("float32", "fp32")) for word in self.formats[0])
-        return _NEAR_TIE["precision" if self._level == "precision" else "float32" if full else "half"]
+        return _NEAR_TIE["precision" if self.formats[0] != self.formats[1] else "float32" if full else "half"]
 
     def _paired(self, found: list[Answer]) -> list[tuple[Answer, Answer]]:
         known = {answer.request: answer for answer in self.baseline.answers}
@@ -158,11 +166,17 @@ class ServingCase(Record):
         if differing := wrong + unknown:
             number, _, how = differing[0]
             return Finding("fail", f"{len(differing)} of {len(found)} answers differ: that to request {number} {how}")
-        if ties and self.terms.allow == "bitwise":
-            return Finding(
-                "fail", f"{count(len(ties), 'answer')} turn off at a near-tie, which `--allow bitwise` forbids"
-            )
         return Finding("pass", f"{count(len(found), 'answer')} agree" + f", {len(ties)} up to a near-tie" * bool(ties))
+
+    def _fresh_work(self) -> Finding:
+        """The audit was the first time that the candidate met these requests."""
+        if not self.speedups:
+            return Finding("not_applicable", "nothing was timed")
+        first = self.baseline.cost(self.objective) / self.candidate.cost(self.objective)
+        if min(self.speedups) > _REMEMBERED * max(first, 1.0):
+            later = f"{first:.1f}x at first and {min(self.speedups):.1f}x or more later"
+            return Finding("unchecked", f"it gained {later}, so it may keep answers between launches")
+        return Finding("pass", "each launch is a fresh server, and gains about what the first did")
 
     def _gaps(self, found: list[Answer]) -> list[float]:
         return [gap for pair in self._paired(found) for gap in answers.logprob_gaps(*pair)]
@@ -179,7 +193,9 @@ class ServingCase(Record):
         )
 
     def _precision(self) -> Finding:
-        if self._level == "rounding":
+        if self._level == "rounding" and self.terms.allow == "bitwise":
+            return Finding("fail", "the answers are not identical, which `--allow bitwise` asks for")
+        if self._level != "precision":
             return Finding("pass", "the commands name the same number formats")
         change = " against ".join(", ".join(words) or "the default" for words in self.formats[::-1])
         allowed = within("precision", self.terms.allow)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from outpace.diagnose.profile import Profile, Scene
-from outpace.job.patch import edited, patched, rebased
+from outpace.job.patch import edited, patched
 from outpace.job.spec import Choice
 from outpace.job.variant import sha256
 from outpace.journal.evolution import Direction, mean_of
@@ -29,11 +29,11 @@ class Director:
     def next_directions(self) -> list[Direction]:
         """One for each lane. Those that were interrupted come first, and what costs no tokens before what does."""
         state, lanes = self.state, self.state.course.lanes
-        found = [d for d in state.directions if d.status == "open" and d.source not in ("merge", "pool")]
-        steered = self.model is not None and state.controls.notes != state.course.notes
+        found = [d for d in state.directions if d.status == "open" and not (state.silence and d.source == "model")]
+        steered = self.model is not None and not state.silence and state.controls.notes != state.course.notes
         if not steered:
             found += self._built_in(lanes - len(found))
-        if self.model and (steered or len(found) < lanes):
+        if self.model and not state.silence and (steered or len(found) < lanes):
             found += self._from_the_model(self.model, max(1, lanes - len(found)))
         return found or (self._built_in(lanes) if steered else [])
 
@@ -75,7 +75,7 @@ class Director:
         try:
             ideas = directing.propose(author, patched(menu.texts, menu.patches), self._history(), most)
         except NoAnswer as silence:
-            state.notes.append(f"The director gave no more directions: {str(silence).rstrip('.')}.")
+            state.silence = str(silence)
             return []
         found = []
         for idea in ideas:
@@ -95,7 +95,11 @@ class Director:
         if named.startswith("original"):
             return {}, []
         number = int(found[0]) if (found := re.search(r"\d{1,9}", named)) else 0
-        if 0 < number <= len(state.nodes) and (node := state.nodes[number - 1]).fate in ("gain", "small", "no_gain"):
+        if (
+            0 < number <= len(state.nodes)
+            and (node := state.nodes[number - 1]).fate in ("gain", "small")
+            and state.allows(node.choice)
+        ):
             return node.choice, node.speedups
         return state.best.choice, state.best.speedups
 
@@ -121,7 +125,7 @@ class Director:
         if seen:
             texts = patched(menu.texts, menu.patches)
             for patch in rewrites.find(texts, seen[1]):
-                patch.edits = rebased(menu.texts, menu.patches, edited(texts, patch.edits))
+                patch = patch.rebased(menu.texts, menu.patches, edited(texts, patch.edits))
                 patch.name = f"{patch.name}_{state.best.number}"
                 if patch.edits and all(offer.patch.edits != patch.edits for offer in state.offers):
                     state.offers.append(Offer(patch=patch))

@@ -40,10 +40,10 @@ def reserve(state: State) -> float:
 
 def evaluate(state: State, node: Node, against: list[float]) -> Trial | None:
     """Sets the node's fate. None if it could not be measured. `against` are the speedups of what it must beat."""
-    if not may_go_on(state):
-        return None
     runner = Trials(state.context, state.workload, state.menu(node.choice), state.diagnosis.machine.device == "cpu")
     with state.hardware:
+        if not may_go_on(state):
+            return None
         deadline = state.context.deadline - reserve(state)
         proposal = Proposal(node.choice, state.directions[node.direction - 1].title)
         trial = runner.run(len(state.trials) + 1, proposal, mean_of(against), deadline)

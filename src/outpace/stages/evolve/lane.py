@@ -9,6 +9,7 @@ from outpace.journal.evolution import Direction, Node, mean_of
 from outpace.journal.records import label
 from outpace.patches.author import Setback
 from outpace.patches.models.model import Model, NoAnswer
+from outpace.redaction import redact
 from outpace.search.space import Space
 from outpace.search.strategy import WORTH_A_TRIAL, Search
 from outpace.stages import submission
@@ -42,9 +43,12 @@ class Lane:
         step = {"settings": self._next_setting, "rewrite": self._the_rewrite, "model": self._next_patch}[
             direction.source
         ]
-        while evaluator.may_go_on(state) and step():
+        while evaluator.may_go_on(state) and (
+            self._next_stored() or (state.allows(direction.start) and not state.halted and step())
+        ):
             pass
-        if state.halted is None:
+        cut_short = direction.source == "model" and state.silence and not state.leader_of(direction, "gain", "small")
+        if state.halted is None and not cut_short:
             self.conclude()
 
     def conclude(self) -> None:
@@ -69,19 +73,35 @@ class Lane:
             }
         )
 
-    def _tried(self, node: Node, parent: Node | None) -> bool:
-        if evaluator.evaluate(self.state, node, parent.speedups if parent else self.direction.start_speedups) is None:
+    def _tried(self, node: Node) -> bool:
+        """It is stored first, so that a kill costs no patch, and is judged as a copy, so that none counts half-way."""
+        state = self.state
+        if not node.number:
+            node.fate = "untried"
+            state.add(node)
+        judged = node.model_copy(update={"fate": "no_gain", "detail": ""})
+        against = state.nodes[node.parent - 1].speedups if node.parent else self.direction.start_speedups
+        if evaluator.evaluate(state, judged, against) is None:
             return False
-        reviewer.review(self.state, node, self.model)
-        self.state.save(node) if node.number else self.state.add(node)
+        reviewer.review(state, judged, self.model)
+        state.settle(judged)
         return True
+
+    def _next_stored(self) -> bool:
+        for node in self.state.nodes_of(self.direction):
+            approved = self.state.controls.decision(node.number) if node.fate == "waiting" else None
+            if approved is False or (node.fate in ("untried", "waiting") and not self.state.allows(node.choice)):
+                self.state.settle(node.model_copy(update={"fate": "void", "detail": "you ruled it out"}))
+            elif approved or node.fate == "untried":
+                return self._tried(node)
+        return False
 
     def _the_rewrite(self) -> bool:
         if self.state.nodes_of(self.direction):
             return False
         (patch,) = self.state.menu({f"patch:{self.direction.hypotheses[0]}": True}).patches
         described = {"title": patch.title, "patch": patch.name, "diff": self.state.menu({}).diff(patch)}
-        return self._tried(self._node(None, {patch.key: True}, **described), None)
+        return self._tried(self._node(None, {patch.key: True}, **described))
 
     def _next_setting(self) -> bool:
         """The Bayesian search of `optimize`, over the settings alone."""
@@ -101,7 +121,7 @@ class Lane:
         if proposal is None:
             return False
         return self._tried(
-            self._node(None, menu.choice(proposal.point), title=label(proposal.point), hypothesis=proposal.reason), None
+            self._node(None, menu.choice(proposal.point), title=label(proposal.point), hypothesis=proposal.reason)
         )
 
     def _selected(self, nodes: list[Node]) -> tuple[Node | None, str, Node | None]:
@@ -117,16 +137,16 @@ class Lane:
                 mean_of(node.speedups if node else self.direction.start_speedups)
             ) + self.state.noise / math.sqrt(1 + children)
 
-        parents: list[Node | None] = [None, *(node for node in nodes if node.fate in ("gain", "small"))]
+        parents: list[Node | None] = [
+            None,
+            *(node for node in nodes if node.fate in ("gain", "small") and self.state.allows(node.choice)),
+        ]
         untried = [idea for idea in self.direction.hypotheses if all(node.hypothesis != idea for node in nodes)]
         return max(parents, key=promise), next(iter(untried), f"A further step, number {len(nodes) + 1}"), None
 
     def _next_patch(self) -> bool:
         state, nodes = self.state, self.state.nodes_of(self.direction)
-        for node in nodes:
-            if node.fate == "waiting" and (approved := state.controls.decision(node.number)) is not None:
-                return self._decided(node, approved)
-        if self.model is None or len(nodes) >= state.course.depth:
+        if self.model is None or state.silence or len(nodes) >= state.course.depth:
             return False
         parent, hypothesis, failed = self._selected(nodes)
         menu = state.menu(parent.choice if parent else self.direction.start)
@@ -138,20 +158,20 @@ class Lane:
                 patched(menu.texts, menu.patches), tried, Setback(failed.diff, failed.detail) if failed else None
             )
         except NoAnswer as silence:
-            state.notes.append(f"An executor gave no patch: {str(silence).rstrip('.')}.")
+            state.silence = str(silence)
             return False
         if draft is None:
             return False
         with state.lock:
             offer = submission.admit(state.context, menu, state.offers, draft, "model", [menu.patches])
-            offer.status = "offered" if offer.status == "untried" else offer.status
+            offer.status = "held" if offer.status == "untried" else offer.status
             state.context.run.put("offer", offer, offer.patch.name)
             state.offers.append(offer)
         return self._with_patch(offer.patch, offer.detail, parent, hypothesis, draft.text)
 
     def _with_patch(self, patch: Patch, refusal: str, parent: Node | None, hypothesis: str, reply: str) -> bool:
         state = self.state
-        diff = reply[:4000] if refusal else state.menu({}).diff(patch)
+        diff = redact(reply)[:4000] if refusal else state.menu({}).diff(patch)
         node = self._node(
             parent,
             {} if refusal else {patch.key: True},
@@ -162,17 +182,9 @@ class Lane:
         )
         risk = None if refusal or not state.course.asks_approval else reviewer.risk_of(node.diff)
         if not (refusal or risk):
-            return self._tried(node, parent)
+            return self._tried(node)
         node.fate, node.detail = "refused" if refusal else "waiting", refusal or risk or ""
         state.add(node)
         if risk:
             state.context.progress.done(f"{patch.title} waits, since {risk}: `outpace evolve --approve {node.number}`")
-        return True
-
-    def _decided(self, node: Node, approved: bool) -> bool:
-        if approved:
-            node.detail = ""
-            return self._tried(node, self.state.nodes[node.parent - 1] if node.parent else None)
-        node.fate, node.detail = "void", "you rejected it"
-        self.state.save(node)
         return True

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from outpace.errors import OutpaceError
 from outpace.job.command import Command
 from outpace.journal.evolution import Course, Direction
 from outpace.journal.records import Outcome, Setup
@@ -22,7 +23,7 @@ from outpace.stages.instruct import instruct
 from outpace.stages.session import Session, require_unchanged
 from outpace.workloads.metric.runs import evaluators_files
 
-_USUAL_TRIALS, _MOST_FINALISTS = 10_000, 3
+_USUAL_TRIALS, _MOST_FINALISTS, _MOST_EMPTY_ROUNDS = 10_000, 3, 3
 
 
 def evolve(
@@ -35,7 +36,9 @@ def evolve(
     instruction: str | None,
 ) -> Run:
     earlier = session.journal.latest("optimize")
-    resume = resume and bool(earlier and earlier.keys("course"))
+    if resume and earlier and not earlier.keys("course"):
+        raise OutpaceError("The latest run here is not one of `evolve`.", "Leave --resume out, to start one.")
+    resume = resume and earlier is not None
     controls = Controls(session.project)
     controls.go_on() if resume else controls.forget()
     context, checked = optimize.begun(
@@ -49,8 +52,8 @@ def evolve(
         submission.seal(context, workload)
     state = State(context, workload, diagnosis)
     _research(state, Director(state, model, _refuted_earlier(session.journal, context.run)), model)
-    outcome = _final_claim(state)
-    outcome.machine, outcome.complete = diagnosis.machine, outcome.complete and state.halted is None
+    outcome = _or_the_earlier(state, _final_claim(state))
+    outcome.machine, outcome.complete = diagnosis.machine, outcome.complete and not (state.halted or state.silence)
     outcome.notes += [*_notes(state, model), *dict.fromkeys(state.notes)]
     require_unchanged(session.project, context.run.require("setup", Setup))
     context.run.put("outcome", outcome)
@@ -59,6 +62,7 @@ def evolve(
 
 
 def _research(state: State, director: Director, model: Model | None) -> None:
+    empty_rounds = 0
     while evaluator.may_go_on(state):
         if model:
             model.deadline = state.context.deadline - evaluator.reserve(state)
@@ -69,8 +73,10 @@ def _research(state: State, director: Director, model: Model | None) -> None:
         merging.merge_wins(state)
         merging.pool_small_gains(state)
         dried_up = state.best.number == before and state.halted is None
-        if dried_up and not director.look_again() and not directions and not _reopen_decided(state):
-            return
+        idle = dried_up and not director.look_again() and not directions and not _reopen_decided(state)
+        empty_rounds = empty_rounds + 1 if idle else 0
+        if empty_rounds >= (_MOST_EMPTY_ROUNDS if model else 1):
+            break
     # What an interrupted lane has won needs no further trial to count.
     for direction in [direction for direction in state.directions if direction.status == "open"]:
         if node := state.leader_of(direction, "gain"):
@@ -112,7 +118,7 @@ def _refuted_earlier(journal: Journal, run: Run) -> list[Direction]:
 
 def _final_claim(state: State) -> Outcome:
     """From runs that had no part in choosing. An earlier best gets its turn only if a later one is wrong."""
-    for milestone in state.milestones[::-1][:_MOST_FINALISTS]:
+    for milestone in list(filter(state.holds, state.milestones))[::-1][:_MOST_FINALISTS]:
         menu = state.menu(milestone.choice)
         candidate = menu.variant(milestone.choice)
         try:
@@ -132,19 +138,31 @@ def _final_claim(state: State) -> Outcome:
             )
             state.notes.append(f"In fresh runs the best version {measured}, which is no sure gain.")
             return finals.no_gain(state.context, complete=confirmation.settled)
+        if verdict.result != "unproven":
+            state.nodes[milestone.node - 1].fate, state.nodes[milestone.node - 1].detail = "different", verdict.reason
+            state.save(state.nodes[milestone.node - 1])
         state.notes.append(f"Version {milestone.node} did not hold in fresh runs. {verdict.reason}.")
     return finals.no_gain(state.context, complete=True)
 
 
+def _or_the_earlier(state: State, outcome: Outcome) -> Outcome:
+    """A gain that an earlier sitting confirmed stands, until another is."""
+    earlier = state.context.run.get("outcome", Outcome)
+    standing = [milestone.choice for milestone in state.milestones if state.holds(milestone)]
+    if outcome.changes or not (earlier and earlier.choice in standing[: -1 if outcome.complete else None]):
+        return outcome
+    return earlier.model_copy(update={"notes": [], "complete": outcome.complete})
+
+
 def _notes(state: State, model: Model | None) -> list[str]:
     notes = [f"{state.halted} `outpace evolve --resume` goes on."] if state.halted else []
+    notes += [f"The model gave no more answers: {state.silence.rstrip('.')}."] if state.silence else []
     if waiting := [str(node.number) for node in state.nodes if node.fate == "waiting"]:
         notes.append(f"Waiting for `outpace evolve --approve N`, then `--resume`: {', '.join(waiting)}.")
     menu = state.menu({})
-    if (
-        model
-        and evaluators_files(menu.project, menu.job.metric)
-        and not (menu.sealed and model.is_kept_from_hidden_files)
-    ):
-        notes.append("There was no isolation, so agents and their code could read the evaluator.")
+    if model and menu.job.metric and menu.job.metric.is_evaluated:
+        if not (menu.sealed and model.is_kept_from_hidden_files):
+            notes.append("There was no isolation, so agents and their code could read the evaluator.")
+        elif not evaluators_files(menu.project, menu.job.metric):
+            notes.append("The evaluator's command names no file to hide, so agents could read the evaluator.")
     return notes

@@ -5,6 +5,7 @@ from typing import Literal
 
 from outpace.job.spec import Choice
 from outpace.journal.evolution import Direction, Milestone, Node, mean_of
+from outpace.run.failure import LaunchFailed
 from outpace.stages.evolve import evaluator
 from outpace.stages.evolve.lane import joined
 from outpace.stages.evolve.state import State
@@ -14,13 +15,15 @@ Win = tuple[Direction, Node]
 
 def merge_wins(state: State) -> None:
     wins = _waiting(state, "gained", "gain")
-    for win in wins[:1]:
+    for win in [win for win in wins if win[0].start == state.best.choice][:1]:
         promote(state, win[1], [win])
     rest = [win for win in wins if not _own(*win).items() <= state.best.choice.items()]
     # All at once. If some do not get along, one at a time.
     if rest and not _try(state, rest, "merge") and len(rest) > 1:
         for win in rest:
             _try(state, [win], "merge")
+    for win in wins[:1]:  # one that started elsewhere may be better by itself
+        promote(state, win[1], [win])
     _close(state, wins)
 
 
@@ -61,7 +64,19 @@ def _try(state: State, wins: list[Win], source: Literal["merge", "pool"]) -> boo
 
 
 def promote(state: State, node: Node, wins: list[Win]) -> bool:
-    if not state.clears_the_noise(node.speedups, state.best.speedups):
+    if node.fate != "gain" or not state.clears_the_noise(node.speedups, state.best.speedups):
+        return False
+    try:
+        with state.hardware:  # every later version would inherit a fault that only these checks see
+            verdict = state.workload.verify_finalist(
+                state.menu(node.choice).variant(node.choice), evaluator.reserve(state)
+            )
+    except LaunchFailed as failure:
+        state.halted = f"A run {failure.summary}."
+        return False
+    if verdict.result != "same":
+        node.fate, node.detail = "different", verdict.reason
+        state.save(node)
         return False
     whole = sum(_gain(*win) for win in wins)
     shares = {direction.number: _gain(direction, won) / whole for direction, won in wins}

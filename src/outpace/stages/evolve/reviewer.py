@@ -26,11 +26,14 @@ def review(state: State, node: Node, model: Model | None) -> None:
     else:
         return
     node.detail = reason
+    if reason.startswith("not reviewed"):
+        state.notes.append(f"{node.title} was {reason.rstrip('.')}.")
     if verdict != "keep":
         node.fate = "void" if verdict == "void" else "off_direction"
         assert node.trial is not None
         trial = state.trials[node.trial - 1]
         trial.status, trial.detail = "void", reason if verdict == "void" else f"off its direction: {reason}"
+        trial.fate = "wrong"
         state.save(trial)
         state.context.progress.done(f"trial {trial.number} cannot become best: {trial.detail}")
 

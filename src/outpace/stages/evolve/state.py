@@ -29,26 +29,42 @@ class State:
         self.notes: list[str] = []
         self.halted: str | None = None
         """Why no further trial starts."""
+        self.silence: str | None = None
+        """Why the model is not asked again in this sitting."""
         self.lock = threading.RLock()
-        self.hardware = threading.Lock()
+        self.hardware = threading.RLock()
         """Lanes write side by side, and measure one at a time."""
         self._menu = Menu.of(context.workspace.project, run)
+        self._settings = replace(self._menu, patches=[])
 
     def menu(self, choice: Choice) -> Menu:
         """With just the patches that a version has."""
         return replace(self._menu, patches=[offer.patch for offer in self.offers if offer.patch.key in choice])
 
+    def allows(self, choice: Choice) -> bool:
+        """An instruction on a resume may rule out what was found before it."""
+        menu = self.menu(choice)
+        settings = {
+            name: value
+            for name, value in choice.items()
+            if name in menu.job.settings and not menu.job.settings[name].leader
+        }
+        return self._settings.holds(settings) and not any(map(menu.objection, menu.patches))
+
     @property
     def best(self) -> Milestone:
-        return (
-            self.milestones[-1] if self.milestones else Milestone(number=0, node=0, choice={}, speedups=[], shares={})
-        )
+        original = Milestone(number=0, node=0, choice={}, speedups=[], shares={})
+        return next((m for m in reversed(self.milestones) if self.holds(m)), original)
+
+    def holds(self, milestone: Milestone) -> bool:
+        return self.nodes[milestone.node - 1].fate == "gain" and self.allows(milestone.choice)
 
     def nodes_of(self, direction: Direction) -> list[Node]:
         return [node for node in self.nodes if node.direction == direction.number]
 
     def leader_of(self, direction: Direction, *fates: str) -> Node | None:
-        return max((n for n in self.nodes_of(direction) if n.fate in fates), key=lambda n: n.speedup or 0, default=None)
+        found = (node for node in self.nodes_of(direction) if node.fate in fates and self.allows(node.choice))
+        return max(found, key=lambda node: node.speedup or 0, default=None)
 
     @property
     def noise(self) -> float:
@@ -79,6 +95,22 @@ class State:
             record.number = len(records) + 1
             records.append(record)
             self.save(record)
+
+    def settle(self, node: Node) -> None:
+        """For a node that was stored before it was judged. Only a patch that gained and stands may be delivered."""
+        self.nodes[node.number - 1] = node
+        for offer in (
+            offer for offer in self.offers if offer.patch.name == node.patch and offer.patch.author != "rewrite"
+        ):
+            offer.status = (
+                "offered"
+                if node.fate in ("gain", "small")
+                else "failed"
+                if node.fate in ("failed", "different")
+                else "void"
+            )
+            self.context.run.put("offer", offer, offer.patch.name)
+        self.save(node)
 
     def save(self, record: Direction | Node | Trial | Milestone) -> None:
         self.context.run.put(type(record).__name__.lower(), record, str(record.number))

@@ -22,7 +22,15 @@ LAYERS: dict[str, tuple[Callable[[Case], Finding], ...]] = {
     "timing": (timed.clocks, timed.reproduces, finalist.resumes, finalist.user_tests),
 }
 NAMES = [check.__name__ for checks in LAYERS.values() for check in checks]
-NAMES += ["outputs", "answers", "held_back", "trainer_logprobs", "score"]  # of other kinds, which may be unchecked
+NAMES += [
+    "outputs",
+    "answers",
+    "held_back",
+    "trainer_logprobs",
+    "score",
+    "seeds",
+    "fresh_work",
+]  # of other kinds, which may be unchecked
 
 
 def judge(case: Case) -> Verdict:

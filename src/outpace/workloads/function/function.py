@@ -75,7 +75,7 @@ class FunctionWork(Workload):
         reference, look, _ = self._known
         case = FunctionCase(terms=self._terms(candidate), no_gradients=reference.no_gradients)
         case.exact, case.baseline = all(rung.exact for rung in reference.rungs), reference.conduct
-        case.baseline.dtypes = look["dtypes"]
+        case.baseline.dtypes, case.inputs_vary = look["dtypes"], reference.inputs_vary
 
         def launch() -> FunctionCase:
             try:

@@ -7,6 +7,7 @@ import numpy as np
 
 from outpace.errors import JobError
 from outpace.job.kinds import Function
+from outpace.redaction import redact
 from outpace.run.launch import Launch
 from outpace.run.listener import Event
 from outpace.verify.evidence import Array
@@ -84,14 +85,25 @@ class Reference:
         return _conduct([(rung, rung.answer) for rung in self.rungs])
 
     def beside(self, launch: Launch) -> tuple[list[Result], Conduct]:
-        results, answers = [], []
+        results, answers, no_backward = [], [], None
         for rung in self.rungs:
             order = {"size": rung.size, "seeds": rung.seeds, "gradients": rung.gradients, "exact": False}
             answer = helpers.ask(launch, "attempt" if rung.gradients else "check", **order)
-            if "error" not in answer:  # or its gradients are missing
-                answers.append((rung, answer))
-                results += _results(rung, helpers.arrays(launch, "results", answer["layout"]))
-        return results, _conduct(answers)
+            if "error" in answer:
+                no_backward = no_backward or f"with gradients it fails: {redact(answer['error']).rstrip('.')}"
+                continue
+            answers.append((rung, answer))
+            found = helpers.arrays(launch, "results", answer["layout"])
+            results += _results(rung, found)
+            if rung.gradients and not any(values.any() for values in found.values()):
+                no_backward = no_backward or "it gives no gradient"
+        return results, _conduct(answers).model_copy(update={"no_backward": no_backward})
+
+    @property
+    def inputs_vary(self) -> bool:
+        values = self.timed.values
+        firsts = [name for name in values if name.startswith("input") and name.endswith("/0")]
+        return not firsts or any(not np.array_equal(values[name], values[name[:-1] + "1"]) for name in firsts)
 
 
 def _rung(launch: Launch, size: int, gradients: bool) -> Rung | str:
@@ -108,16 +120,22 @@ def _rung(launch: Launch, size: int, gradients: bool) -> Rung | str:
 def _is_near(values: dict[str, Array], exact: dict[str, Array]) -> bool:
     """A function that draws random numbers draws others in float64, and would be allowed any error."""
     alike = all(name in exact and len(exact[name]) == len(own) for name, own in values.items())
-    return alike and all(error_of(own, exact[name]).overall < 0.1 for name, own in values.items())
+    return alike and all(error_of(own, exact[name], _least(exact)).overall < 0.1 for name, own in values.items())
+
+
+def _least(values: dict[str, Array]) -> float:
+    """One gradient may be zero in exact arithmetic, as that of a bias before a norm is."""
+    gradients = [np.nan_to_num(own, posinf=0, neginf=0) for name, own in values.items() if name.startswith("gradient")]
+    return 1e-3 * max((float(np.abs(own).mean()) for own in gradients if len(own)), default=0.0)
 
 
 def _results(rung: Rung, found: dict[str, Array]) -> list[Result]:
-    results = []
+    results, least = [], _least(rung.exact or rung.values)
     for entry in rung.answer["layout"]:
         ours, theirs = rung.values[entry["name"]], found.get(entry["name"])
         if theirs is not None and len(theirs) == len(ours):
             exact = (rung.exact or rung.values)[entry["name"]]
-            errors = {"baseline": error_of(ours, exact), "candidate": error_of(theirs, exact)}
+            errors = {"baseline": error_of(ours, exact, least), "candidate": error_of(theirs, exact, least)}
             name, identical = entry["name"].partition("/")[0], np.array_equal(ours, theirs, equal_nan=True)
             results.append(Result(name=name, size=rung.size, dtype=entry["dtype"], identical=identical, **errors))
     return results

@@ -95,7 +95,14 @@ class MetricWork(Workload):
         seeding = searching and bool(
             _SEEDING.search(touches.changed_text(project, self._baseline, candidate, bare=True))
         )
-        return ScoreCase(terms=terms, rules=self._rules, pairs=pairs, final=final, changes_seeding=seeding)
+        return ScoreCase(
+            terms=terms,
+            rules=self._rules,
+            pairs=pairs,
+            final=final,
+            changes_seeding=seeding,
+            gets_its_seed=all("{seed}" in side.command.text() for side in (self._baseline, candidate)),
+        )
 
     @property
     def _deviation(self) -> float:

@@ -14,13 +14,13 @@ from typing import Any
 from outpace.probe import counting, service
 from outpace.workloads import minding
 
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)(?![a-z])"
+_NUMBER = r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?![\d.])|\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf(?:inity)?)(?![a-z]))"
 _LONGEST_LINE = 1 << 16
 
 
 def pattern_for(name: str) -> re.Pattern[str]:
     """As `name: 1.5`, `name=1.5`, `name 1.5` or JSON. `val_loss` is not `loss`."""
-    return re.compile(rf"""(?<![\w/.-]){re.escape(name)}["']?(?:\s*[:=]\s*|\s+)["']?(?i:({_NUMBER}))""")
+    return re.compile(rf"""(?<![\w/.-]){re.escape(name)}["']?(?:\s*[:=]\s*|\s+)(?:["']|[\w.]+\()?(?i:({_NUMBER}))""")
 
 
 class Minder:
@@ -44,9 +44,10 @@ class Minder:
             ended = not chunk and (bool(readable) or job.poll() is not None)
             *lines, pending = re.split(b"[\r\n]", pending[-_LONGEST_LINE:] + chunk + b"\n" * ended)
             sys.stdout.buffer.write(chunk)
-            for found in (found for line in lines for found in pattern.findall(line.decode(errors="replace"))):
-                value = value if stopped else float(found)
-                stopped |= target is not None and (float(found) >= target if maximize else float(found) <= target)
+            for text in (text for line in lines for text in pattern.findall(line.decode(errors="replace"))):
+                found = float(text.replace(",", ""))
+                value = value if stopped else found
+                stopped |= target is not None and (found >= target if maximize else found <= target)
             stopped |= left <= 0
             if ended:
                 break

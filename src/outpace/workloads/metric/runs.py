@@ -38,6 +38,13 @@ def evaluators_files(project: Path, wanted: Metric | None) -> list[Path]:
     ]
 
 
+def hidden_paths(project: Path, wanted: Metric | None) -> list[Path]:
+    """Those files, and the history that may hold them."""
+    files = evaluators_files(project, wanted)
+    histories = {parent / ".git" for file in files for parent in file.parents if (parent / ".git").exists()}
+    return [*files, *sorted(histories)]
+
+
 @dataclass(frozen=True)
 class Runs:
     context: Context
@@ -49,7 +56,9 @@ class Runs:
         hidden = evaluators_files(project, wanted)
         racing = wanted.objective != "score" and not wanted.is_evaluated
         mode = helpers.in_our_python(_MINDER, count_updates=wanted.objective == "updates")
-        with helpers.started(self.context, self.job, replace(variant, hidden=tuple(hidden)), mode, deadline) as launch:
+        with helpers.started(
+            self.context, self.job, replace(variant, hidden=tuple(hidden_paths(project, wanted))), mode, deadline
+        ) as launch:
             if not self.context.run.keys("machine"):
                 self.context.run.put("machine", Machine.model_validate(helpers.ask(launch, "describe")))
             order = {"seed": seed, "name": wanted.name, "maximize": wanted.maximize}
@@ -82,7 +91,7 @@ class Runs:
         try:
             if wanted.predictor:
                 command = Command(words=(wanted.predictor,), environment=saved.command.environment)
-                variant = Variant(command, own, saved.sealed, tuple(evaluators_files(project, wanted)))
+                variant = Variant(command, own, saved.sealed, tuple(hidden_paths(project, wanted)))
                 mode = helpers.in_the_jobs_python(wanted.python, "predicting")
                 with helpers.started(self.context, self.job, variant, mode, deadline) as launch:
                     return language.bits_per_byte(launch, language.held_out(project / wanted.held_out))

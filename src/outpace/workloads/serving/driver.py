@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import socket
 import subprocess
 import sys
@@ -16,11 +17,14 @@ from outpace.workloads.serving import client
 Body = dict[str, Any]
 
 _UNREACHABLE = (OSError, http.client.HTTPException)
-_WARM_TOKENS = 8
+_WARM_TOKENS, _MOST_FAILURES = 8, 10
+_STARTING = (425, 429, 502, 503)
 
 
 class Driver:
     link: Any
+    _only_chats: bool
+    _model: str
 
     def usage(self) -> dict[str, Any]:
         server = minding.start({"port": 0}, ["--help"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -33,7 +37,7 @@ class Driver:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         self._key = sys.argv[sys.argv.index("--api-key") + 1] if "--api-key" in sys.argv[:-1] else None
-        self._model, self._only_chats, self._gives_logprobs = example.get("model"), False, True
+        self._named, self._gives_logprobs = example.get("model"), True
         machine, started = minding.machine(), time.perf_counter()
         self._server = minding.start({"port": self._port})
         prompts = [f"{number * 7919}: count on from here." for number in range(concurrency + 1)]
@@ -41,22 +45,27 @@ class Driver:
             {"messages": [{"role": "user", "content": p}]} if "messages" in example else {"prompt": p} for p in prompts
         ]
         first, *others = ({**body, "max_tokens": _WARM_TOKENS, "temperature": 0} for body in bodies)
-        self._wait_until_it_answers(first, names)
+        warms_up = self._answers(first, names)
+        if not warms_up and not self._answers(example, names):  # it may know only the user's own prompts
+            sys.exit(f"RequestError: the server does not answer: {self._trouble}")
         seconds = time.perf_counter() - started
-        self.load(others, concurrency, False)
+        self.load(others * warms_up, concurrency, False)
         return {"seconds": seconds, "machine": machine}
 
-    def _wait_until_it_answers(self, body: Body, names: list[str]) -> None:
-        while True:
+    def _answers(self, body: Body, names: list[str]) -> bool:
+        """Waits while it starts."""
+        failures = 0
+        while failures < _MOST_FAILURES:
             self._require_server()
             try:
-                return self._find_its_ways(body, names)
-            except client.Refused as refusal:
-                if refusal.status not in (425, 429, 502, 503):
-                    sys.exit(f"RequestError: the server refuses a request: {refusal}")
-            except _UNREACHABLE:
-                pass
-            time.sleep(0.1)
+                self._find_its_ways(body, names)
+            except (client.Refused, ValueError, *_UNREACHABLE) as error:
+                self._trouble = error
+                failures += not (isinstance(error, ConnectionRefusedError) or getattr(error, "status", 0) in _STARTING)
+                time.sleep(0.1)
+            else:
+                return True
+        return False
 
     def _find_its_ways(self, body: Body, names: list[str]) -> None:
         """The model's name, where the requests give none, and whether it takes a bare prompt."""
@@ -64,20 +73,22 @@ class Driver:
         with contextlib.suppress(ValueError, KeyError, TypeError):
             listed = [entry["id"] for entry in client.get(self._port, "/v1/models")["data"]]
         own = [word for word in sys.argv[1:] if word in listed]
-        models = [self._model] if self._model else [*own, *names, *listed[:1], "default"]
-        refusal = None
-        for self._only_chats, self._model in [(chats, model) for chats in (False, True) for model in models]:
+        models = (
+            [body["model"]]
+            if "model" in body
+            else [self._named]
+            if self._named
+            else [*own, *names, *listed[:1], "default"]
+        )
+        refusals = []
+        for self._only_chats, self._model in itertools.product((False, True), models):
             try:
                 self._complete(body, False)
             except client.Refused as error:
-                if error.status >= 500 and error.status != 501:
-                    self._model = models[0] if len(models) == 1 else None
-                    raise
-                refusal = refusal or error
+                refusals.append(error)
             else:
                 return
-        assert refusal is not None
-        raise refusal
+        raise refusals[0]
 
     def _complete(self, body: Body, logprobs: bool) -> dict[str, Any]:
         body = {"model": self._model, **body}
