@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-gpu
+.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-techniques bench-gpu
 
 setup: .venv/.installed
 
@@ -49,6 +49,10 @@ bench-kinds: export PATH := $(BIN):$(PATH)
 bench-kinds: setup
 	python benchmarks/kinds.py
 	python benchmarks/long_journal.py
+
+bench-techniques: export PATH := $(BIN):$(PATH)
+bench-techniques: setup
+	python benchmarks/techniques.py
 
 # It installs nothing: $(PYTHON) must have Outpace, pytest and a CUDA build of torch.
 bench-gpu:

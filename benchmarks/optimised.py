@@ -9,6 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
+LOOPBACK_ONLY = ["bwrap", "--dev-bind", "/", "/", "--unshare-net"]
+"""torchrun's store listens on every interface."""
+
 
 def optimise(folder, command, seconds, variables=None, flags=(), prefix=(), verb="optimize"):
     with tempfile.TemporaryDirectory() as scratch:

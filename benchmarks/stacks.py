@@ -6,7 +6,7 @@ python benchmarks/stacks.py [NAME...]
 import sys
 from pathlib import Path
 
-from optimised import optimise, row
+from optimised import LOOPBACK_ONLY, optimise, row
 
 JOBS = {
     "transformers": "python with_transformers.py trainer.yaml",
@@ -16,8 +16,6 @@ JOBS = {
     "hydra": "python with_hydra.py trainer.lr=0.002",
     "deepspeed": "DS_ACCELERATOR=cpu torchrun --nproc-per-node 2 with_deepspeed.py --deepspeed_config zero.json",
 }
-# torchrun's store listens on every interface.
-LOOPBACK_ONLY = ["bwrap", "--dev-bind", "/", "/", "--unshare-net"]
 
 for name in sys.argv[1:] or JOBS:
     folder, flags = Path(__file__).parents[1] / "examples/stacks", ["--trials", "1"]

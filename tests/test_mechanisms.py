@@ -3,6 +3,13 @@ import dataclasses
 import pytest
 
 from outpace.experience.catalogue import dimension, mechanisms
+from outpace.job import discovery
+from outpace.job.command import Command
+from outpace.job.facts import Description, Facts
+from outpace.job.kinds import Metric
+from outpace.job.layout import Layout
+from outpace.journal.records import Options
+from outpace.stages.menu import Menu
 
 
 def test_the_catalogue_is_listed_without_a_job_and_its_priors_are_labelled(project):
@@ -28,9 +35,16 @@ def test_a_stacks_spelling_gets_its_mechanism(spelling, key, amounts):
     assert (found.key, found.amounts) == (key, amounts)
 
 
-def test_nothing_that_changes_the_recipe_is_offered():
-    offered = [entry for entry in mechanisms().values() if entry.wanted is not None or entry.offers or entry.variable]
-    assert {entry.level for entry in offered} == {"rounding", "precision"}
+def test_another_recipe_is_searched_only_at_its_level_and_against_a_score(tmp_path):
+    command = Command.from_text("python t.py --data-order random --gradient-compression none")
+    job = discovery.discover(Facts(Layout.of(tmp_path, command), Description(ranks=2)))
+    scored = job.with_work({"metric": Metric(name="loss")})
+
+    def searched(job, level):
+        return {found.name for found in Menu(tmp_path, job, Options(allow=level), []).dimensions}
+
+    assert searched(job, "quality") == searched(scored, "precision") == set()
+    assert searched(scored, "quality") == {"data_order", "gradient_compression"}
 
 
 @pytest.mark.slow

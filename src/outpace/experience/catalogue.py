@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from outpace.redaction import is_secret_name, redact
 from outpace.search.space import Dimension, Value
 
-Area = Literal["memory", "parallelism", "communication", "precision", "kernels", "host", "serving"]
+Area = Literal["memory", "parallelism", "communication", "precision", "kernels", "host", "serving", "techniques"]
 Stack = Literal[
     "transformers",
     "trl",
