@@ -6,19 +6,17 @@ cd examples/plain && python ../../benchmarks/stacking.py sdpa native_activations
 import sys
 from pathlib import Path
 
+from inside import session_in
+
 from outpace.job.command import Command
 from outpace.journal.records import Options
-from outpace.report.progress import Display
 from outpace.stages.doctor import doctor
 from outpace.stages.init import job_for
 from outpace.stages.menu import Menu
-from outpace.stages.session import open_session
-
-SECONDS = 3600
 
 
 def main(session, first, second, command):
-    context = session.begin("benchmark", job_for(session, command), Options())
+    context = session.begin("benchmark", job_for(session, command, {}), Options())
     workload, _ = doctor(context)
     menu = Menu.of(session.project, context.run)
     if missing := {first, second} - {patch.name for patch in menu.patches}:
@@ -32,8 +30,5 @@ def main(session, first, second, command):
 
 
 if __name__ == "__main__":
-    with (
-        Display(SECONDS).shown() as display,
-        open_session(Path.cwd().resolve(), display, SECONDS, "auto", lambda _: False) as opened,
-    ):
+    with session_in(Path.cwd()) as opened:
         main(opened, sys.argv[1], sys.argv[2], Command.from_words(sys.argv[4:]))

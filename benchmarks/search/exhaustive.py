@@ -20,13 +20,13 @@ from outpace.stages.doctor import doctor
 from outpace.stages.init import job_for
 from outpace.stages.menu import Menu
 from outpace.stages.search import search
-from outpace.stages.session import open_session
+from outpace.stages.session import Budget, open_session
 
 REPEATS = 3
 
 
 def main(session):
-    job = job_for(session, None)
+    job = job_for(session, None, {})
     context = session.begin("optimize", job, Options(rewrites=False))
     workload, diagnosis = doctor(context)
     outcome = search(context, workload, diagnosis)
@@ -60,6 +60,6 @@ if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as os.environ["OUTPACE_HOME"],
         Display(7200).shown() as display,
-        open_session(Path.cwd().resolve(), display, 7200, "auto", lambda _: False) as opened,
+        open_session(Path.cwd().resolve(), display, Budget(7200), "auto", lambda _: False) as opened,
     ):
         main(opened)
