@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test lint bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-techniques bench-gpu
+.PHONY: setup demo test lint bench bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-techniques bench-gpu
 
 setup: .venv/.installed
 
@@ -21,8 +21,16 @@ lint: setup
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports" --no-cache
 
+# The tests start Outpace hundreds of times, and some machines keep Python from caching what it compiles.
 test: lint
+	"$(BIN)/python" -m compileall -q src
 	"$(BIN)/pytest" --numprocesses 2 --dist loadgroup
+
+# NANOGPT is a checkout of karpathy/nanoGPT, with data/shakespeare_char prepared.
+bench: export PATH := $(BIN):$(PATH)
+bench: setup
+	pip install --quiet --editable '.[bench]'
+	python benchmarks/jobs.py $(if $(NANOGPT),--nanogpt "$(NANOGPT)")
 
 bench-overhead: setup
 	"$(BIN)/python" benchmarks/overhead.py --memory

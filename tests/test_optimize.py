@@ -103,6 +103,33 @@ def test_apply_writes_what_was_measured_and_undo_restores_it(copy):
     assert copy.outpace("apply", "--undo").code == 2
 
 
+KILLED_AT_A_WRITE = """
+import os, sys
+from outpace.cli.main import main
+left, replace = int(sys.argv.pop(1)), os.replace
+def dying(*paths):
+    global left
+    if (left := left - 1) < 0:
+        os.kill(os.getpid(), 9)
+    replace(*paths)
+os.replace = dying
+main()
+"""
+
+
+@pytest.mark.parametrize("writes", range(3))
+@pytest.mark.parametrize("then", ["finish", "undo"])
+def test_an_interrupted_apply_can_be_finished_or_undone(copy, writes, then):
+    before = copy.contents()
+    assert copy.run("python", "-c", KILLED_AT_A_WRITE, str(writes), "apply").code == -9
+    assert (copy.folder / "conf.json").read_text() == CONFIG
+    if then == "finish":
+        assert copy.outpace("apply").code == 0
+        assert (copy.folder / "conf.json").read_text() == CONFIG.replace("0.2", "0.02")
+    copy.outpace("apply", "--undo")
+    assert copy.contents() == before
+
+
 @pytest.mark.parametrize("name", ["conf.json", "tiny.py"])
 def test_apply_refuses_files_that_changed_since_the_measurement(copy, name):
     edited = copy.write(name, (copy.folder / name).read_text() + "\n").read_text()

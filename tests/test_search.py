@@ -109,6 +109,7 @@ def test_a_trial_that_would_not_fit_the_time_is_not_asked_for():
     search = Search(Problem(space, trial_seconds=10), 4)
     search.tell({}, Result(speed=1))
     assert "slow" in search.ask().point
+    assert "slow" not in search.ask(quick=True).point
     assert search.ask(seconds=20).point == {"quick": 1}
     assert search.ask(seconds=5) is None
 

@@ -21,11 +21,15 @@ _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def redact(text: str) -> str:
     """Text from a job or its files, without secrets or terminal control codes."""
-    for name, value in os.environ.items():
-        if _SECRET_VARIABLE.search(name) and len(value) >= 8 and not value.startswith("/"):
-            text = text.replace(value, "[redacted]")
+    for value in _secret_variables(8).values():
+        text = text.replace(value, "[redacted]")
     text = _BARE.sub(r"\1[redacted]", _KEY_LINE.sub(lambda line: _LITERAL.sub("[redacted]", line[0]), text))
     return _CONTROL.sub("", _ASSIGNED.sub(r"\1[redacted]", _SECRET_VALUE.sub("[redacted]", text)))
+
+
+def _secret_variables(shortest: int) -> dict[str, str]:
+    named = {name: value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
+    return {name: value for name, value in named.items() if len(value) >= shortest and not value.startswith("/")}
 
 
 def is_secret_name(name: str) -> bool:
@@ -51,7 +55,12 @@ def hide_in_environment(words: list[str]) -> list[str]:
             word = _stash(previous, word)
         elif " " in word:  # a script, as in `bash -c`
             word = _ASSIGNED.sub(lambda found: found[1] + _stash(found[1], found[0][len(found[1]) :]), word)
-        hidden.append(_SECRET_VALUE.sub(lambda found: _stash(f"word_{len(hidden)}", found[0]), word))
+        word = _SECRET_VALUE.sub(lambda found: _stash(f"word_{len(hidden)}", found[0]), word)
+        # The shell has filled in `--login $MY_TOKEN`. A short value may be there by chance, as SORT_KEY's would.
+        for variable, secret in sorted(_secret_variables(16).items()):
+            if secret in PLACEHOLDER.sub("", word):
+                word = word.replace(secret, _stash(variable.removeprefix("OUTPACE_SECRET_"), secret))
+        hidden.append(word)
     return hidden
 
 

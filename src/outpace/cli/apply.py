@@ -28,4 +28,4 @@ def apply(
         said = f"{'Restored' if undo else 'Wrote'} {', '.join(done.files)}."
     else:
         said = "No file needs to change."
-    print(f"{said} {'Switch to it and run' if done.branch and not undo else 'Run'}:\n\n  {done.command}")
+    common.say(f"{said} {'Switch to it and run' if done.branch and not undo else 'Run'}:\n\n  {done.command}")

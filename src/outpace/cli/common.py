@@ -12,6 +12,7 @@ import typer
 
 from outpace import units
 from outpace.errors import OutpaceError
+from outpace.text import printable
 
 if TYPE_CHECKING:
     from outpace.journal.store import Run
@@ -101,6 +102,10 @@ def session(
             project(), display, Budget(seconds, gpu_hours, parallel), isolation.value, consents
         ) as opened:
             yield opened
+
+
+def say(*lines: str, stderr: bool = False) -> None:
+    print(printable("\n".join(lines)), file=sys.stderr if stderr else sys.stdout)
 
 
 def print_json(**fields: Any) -> None:

@@ -51,7 +51,7 @@ def evolve(
             raise OutpaceError("Those flags steer a run that has begun.", "Start it first, or use --instruction.")
         said = _steer(pause, stop, unpause, note, {approve: True, reject: False}, export)
         if unpause or not resume:
-            common.print_json(done=said) if as_json else print("\n".join(said))
+            common.print_json(done=said) if as_json else common.say(*said)
             return
     from outpace.stages.evolve import loop
 

@@ -1,4 +1,3 @@
-import sys
 from typing import Annotated
 
 import typer
@@ -26,10 +25,10 @@ def init(
         job, problem = stage.init(session, command, force, work)
     if problem:
         warning = "The file lists only what could be learnt without training."
-        print(f"{problem.cause}\n{warning} {problem.next_step}", file=sys.stderr)
+        common.say(problem.cause, f"{warning} {problem.next_step}", stderr=True)
     if as_json:
         path = str(common.project() / yaml_file.NAME)
         common.print_json(path=path, observed=problem is None, job=job.model_dump(mode="json", exclude_none=True))
     else:
         print(f"Wrote {yaml_file.NAME}. Edit it if you like, then run `outpace doctor` or `outpace search`.\n")
-        print(yaml_file.text(job), end="")
+        common.say(yaml_file.text(job).rstrip())

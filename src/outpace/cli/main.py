@@ -1,5 +1,6 @@
 """The `outpace` command. Each command imports its stage when it runs, so that `--help` stays quick."""
 
+import errno
 import functools
 import io
 import json
@@ -11,6 +12,7 @@ import typer
 
 from outpace.cli import (
     apply,
+    common,
     compare,
     doctor,
     evolve,
@@ -81,6 +83,11 @@ def main() -> None:
         app()
     except OutpaceError as error:
         _fail(error, error.exit_code)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        cause = f"Cannot write {error.filename2 or error.filename or 'a file'}: {error.strerror}."
+        _fail(OutpaceError(cause, "Make room in this folder and in TMPDIR, then go on with --resume."), 2)
     except SystemExit as stop:
         if stop.code == OutpaceError.exit_code:  # the parser has said why on stderr
             _print_json(OutpaceError("The command line is not valid.", "See `outpace --help`."))
@@ -99,7 +106,7 @@ def _interrupt(number: int, _frame: object) -> None:
 
 def _fail(error: OutpaceError, exit_code: int) -> None:
     quoted = "".join(f"  | {line}\n" for line in error.output.splitlines())
-    print(f"{quoted}{error.cause}\n{error.next_step}", file=sys.stderr)
+    common.say(quoted + error.cause, error.next_step, stderr=True)
     _print_json(error)
     sys.exit(exit_code)
 

@@ -1,6 +1,5 @@
 """Options about patches and language models, which several commands share."""
 
-import codecs
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +10,7 @@ from outpace import units
 from outpace.cli import common
 from outpace.errors import OutpaceError
 from outpace.redaction import hide_in_environment
+from outpace.text import decoded
 
 if TYPE_CHECKING:
     from outpace.patches.author import Draft
@@ -59,8 +59,7 @@ def read_draft(path: Path | None, title: str | None = None, reason: str | None =
             content = file.read(_MOST_BYTES)
     except OSError as error:
         raise OutpaceError(f"Cannot read {path}: {error.strerror}.", "Name a file that holds a diff, or -.") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `>` writes
-    text = content.decode("utf-16" if wide else "utf-8-sig", "replace")
+    text = decoded(content, "replace")
     return Draft(
         text, field(f"TITLE: {title}" if title else text, "title"), field(f"WHY: {reason}" if reason else text, "why")
     )

@@ -40,5 +40,5 @@ def _recheck(run: "Run", as_json: bool) -> None:
         common.print_json(run=run.id, holds=not problems, verdicts=verdicts, problems=problems)
     else:
         holds = f"Run {run.id} holds: its evidence matches its hashes, and gives {count(verdicts, 'verdict')} again."
-        print("\n".join(problems) or holds)
+        common.say(*problems or [holds])
     raise typer.Exit(1 if problems else 0)

@@ -6,6 +6,7 @@ import typer
 
 from outpace.cli import common
 from outpace.errors import OutpaceError
+from outpace.text import decoded
 from outpace.units import size
 
 _HEAD_BYTES, _TAIL_BYTES = 4 << 20, 12 << 20
@@ -37,7 +38,7 @@ def triage(
     if reading.requested_bytes:
         room = f", of {size(reading.capacity_bytes)} in all" if reading.capacity_bytes else ""
         why += f" It asked for {size(reading.requested_bytes)} more{room}."
-    print(f"{reading.cause}: {why}\n{next_step}", *(f"  | {line}" for line in reading.log.splitlines()), sep="\n")
+    common.say(f"{reading.cause}: {why}", next_step, *(f"  | {line}" for line in reading.log.splitlines()))
 
 
 def _text(path: Path) -> str:
@@ -46,7 +47,7 @@ def _text(path: Path) -> str:
             content = _both_ends(file)
     except OSError as error:
         raise OutpaceError(f"{path} cannot be read: {error.strerror}.", "Give the file of the job's output.") from None
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    return decoded(content, "replace")
 
 
 def _both_ends(file: BinaryIO) -> bytes:

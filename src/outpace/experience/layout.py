@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import qmc
 
 from outpace.experience.study import Profile
 from outpace.search.space import Array, Columns
@@ -43,6 +42,8 @@ _CONSTANTS = {
 
 @functools.cache
 def _draws() -> dict[str, Array]:
+    from scipy.stats import qmc  # a second to import, and only jobs with a parallel layout come here
+
     normal = ndtri(qmc.LatinHypercube(len(_CONSTANTS), rng=0).random(DRAWS))
     return {name: median * factor**z for (name, (median, factor)), z in zip(_CONSTANTS.items(), normal.T, strict=True)}
 

@@ -1,6 +1,5 @@
 """Reads a CSV file however a spreadsheet saved it."""
 
-import codecs
 import csv
 import io
 import re
@@ -10,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from outpace.errors import OutpaceError
+from outpace.text import decoded
 
 _MOST_BYTES = 256 << 20
-_MOST_BEFORE_HEADER = 30
+_MOST_BEFORE_HEADER, _MOST_COLUMNS = 30, 1000
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", re.I)
 _GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3})")
 
@@ -48,12 +48,10 @@ def read_text(path: Path) -> str:
         raise OutpaceError(f"{path.name} is larger than 256 MiB.", "Split it.")
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise OutpaceError(f"{path.name} is a workbook or an archive.", "Save it as CSV.")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
     try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+        return decoded(content)
+    except UnicodeDecodeError as error:
+        return content.decode("cp1252", "replace") if error.encoding == "utf-8" else decoded(content, "replace")
 
 
 def read(name: str, text: str, is_header: Callable[[list[str]], bool], wanted: str) -> Sheet:
@@ -94,6 +92,8 @@ def _cells(name: str, lines: list[str], start: int, delimiter: str) -> Iterator[
 def _rows(
     name: str, header_line: int, columns: list[str], cells: list[tuple[int, list[str]]]
 ) -> Iterator[tuple[int, dict[str, str]]]:
+    if sum(map(bool, columns)) > _MOST_COLUMNS:
+        raise _error(name, header_line, f"there are more than {_MOST_COLUMNS:,} columns")
     if twice := [column for column in columns if column and columns.count(column) > 1]:
         raise _error(name, header_line, f"the column {twice[0]!r} is there twice")
     width = max(index for index, column in enumerate(columns) if column) + 1

@@ -1,6 +1,5 @@
 """Reads and writes `outpace.yaml`."""
 
-import codecs
 import difflib
 import io
 import json
@@ -15,6 +14,8 @@ from ruamel.yaml.error import YAMLError
 from outpace.errors import OutpaceError
 from outpace.job.kinds import Function, Metric, Serving
 from outpace.job.spec import FORMAT, Job, Locked, Setting
+from outpace.nesting import load_yaml
+from outpace.text import decoded
 
 NAME = "outpace.yaml"
 _MOST_BYTES = 1 << 20
@@ -51,10 +52,8 @@ def _load(path: Path) -> Any:
             content = file.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
             raise OutpaceError(f"{NAME} is larger than 1 MiB.", _NEXT_STEP)
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         # No-break spaces come with text that was copied from a web page.
-        text = content.decode("utf-16" if wide else "utf-8-sig").replace("\xa0", " ")
-        data = YAML(typ="safe", pure=True).load(text)
+        data = load_yaml(decoded(content).replace("\xa0", " "))
         return {} if data is None else data
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
@@ -63,7 +62,7 @@ def _load(path: Path) -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         raise OutpaceError(f"{NAME}{where}: {getattr(error, 'problem', error)}.", _NEXT_STEP) from None
-    except (OSError, RecursionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise OutpaceError(f"{NAME} cannot be read: {error}.", _NEXT_STEP) from None
 
 

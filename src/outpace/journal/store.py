@@ -160,7 +160,7 @@ def open_journal(project: Path, exclusive: bool) -> Iterator[Journal]:
         except sqlite3.DatabaseError as error:
             raise OutpaceError(
                 f"The journal {STATE}/{path.name} cannot be used: {error}.",
-                "Free some disk space if it is full. Otherwise move the file away to start afresh.",
+                "Make room if the disk is full, and go on with --resume. Otherwise move the file away to start afresh.",
             ) from None
 
 
@@ -168,10 +168,12 @@ def open_journal(project: Path, exclusive: bool) -> Iterator[Journal]:
 def _locked(state: Path) -> Iterator[None]:
     try:
         state.mkdir(exist_ok=True)
-        (state / ".gitignore").write_text("*\n")
+        with (state / ".gitignore").open("a") as ignored:
+            ignored.write("" if ignored.tell() else "*\n")
         lock = (state / "lock").open("w")
     except OSError as error:
-        raise OutpaceError(f"Cannot write to {state}: {error.strerror}.", "Run in a folder that you own.") from None
+        step = "Run in a folder that you own, on a disk with room."
+        raise OutpaceError(f"Cannot write to {state}: {error.strerror}.", step) from None
     with lock:
         for _ in range(3):  # `is_busy` holds it for a moment
             with contextlib.suppress(BlockingIOError):

@@ -17,6 +17,7 @@ from outpace.diagnose.finding import Finding
 from outpace.errors import OutpaceError
 from outpace.experience.bank import home
 from outpace.job.patch import Patch
+from outpace.nesting import load_yaml
 from outpace.patches import prompts, replies
 from outpace.patches.models.model import Model
 
@@ -48,13 +49,14 @@ def known() -> tuple[list[Pattern], list[str]]:
     found, problems = [Pattern(**entry) for entry in YAML(typ="safe", pure=True).load(text)], []
     for path in sorted(folder().glob("*.yaml")):
         try:
-            with path.open("rb") as file:
-                found.append(Pattern.model_validate(YAML(typ="safe", pure=True).load(file.read(_MOST_BYTES))))
+            if path.stat().st_size > _MOST_BYTES:
+                raise ValueError("it is larger than 64 KiB")
+            found.append(Pattern.model_validate(load_yaml(path.read_bytes())))
         except ValidationError as error:
             first = error.errors()[0]
             newer = first["loc"] == ("format",) and type(first["input"]) is int
             problems.append(f"{path}: {'its format needs a newer Outpace' if newer else first['msg']} {first['loc']}")
-        except (OSError, YAMLError, RecursionError, ValueError) as error:
+        except (OSError, YAMLError, ValueError) as error:
             problems.append(f"{path}: {' '.join(str(error).split())[:200]}")
     return list({pattern.key: pattern for pattern in found}.values()), problems
 

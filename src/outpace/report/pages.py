@@ -7,6 +7,7 @@ import jinja2
 
 from outpace import units
 from outpace.report.view import View, diagnosis_rows
+from outpace.text import fenced, printable
 
 
 def html(view: View) -> str:
@@ -28,16 +29,11 @@ def _render(name: str, view: View, **more: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"duration": units.duration, "size": units.size, "text": _as_text, "fenced": _fenced}
+    templates.filters |= {"duration": units.duration, "size": units.size, "text": _as_text, "fenced": fenced}
     baseline = diagnosis_rows(view.diagnosis) if view.diagnosis else []
-    return templates.get_template(name).render(view=view, outcome=view.outcome, baseline=baseline, **more)
+    return printable(templates.get_template(name).render(view=view, outcome=view.outcome, baseline=baseline, **more))
 
 
 def _as_text(value: object) -> str:
     """Job output and names stay text in Markdown: no markup, links or table cells of their own."""
     return re.sub(r"([\\*\[\]<>|&])|(?<!\w)(_)", lambda found: "\\" + found[0], " ".join(str(value).split()))
-
-
-def _fenced(text: str, language: str) -> str:
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}"

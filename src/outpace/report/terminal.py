@@ -3,20 +3,28 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
 from outpace.report import profile_text
 from outpace.report.view import View
+from outpace.text import printable
 from outpace.units import count
 
 _TONES = {"good": "bold green", "bad": "bold red", "plain": "bold"}
 
 
+class _Terminal(Console):
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else Segment(printable(segment.text), segment.style)
+
+
 def console(stderr: bool = False) -> Console:
-    """Text from jobs and users is never markup, and a command is never broken over lines."""
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    """Text from jobs and users is never markup or a control code, and a command is never broken over lines."""
+    return _Terminal(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def print_rows(out: Console, rows: Iterable[tuple[str, ...]]) -> None:
@@ -25,7 +33,7 @@ def print_rows(out: Console, rows: Iterable[tuple[str, ...]]) -> None:
     for column in range(len(rows[0])):
         table.add_column(overflow="fold", style="dim" if column == 0 else "")
     for row in rows:
-        table.add_row(*(Text("  " * (column == 0) + cell) for column, cell in enumerate(row)))
+        table.add_row(*(Text("  " * (column == 0) + printable(cell)) for column, cell in enumerate(row)))
     out.print(table)
 
 

@@ -54,6 +54,8 @@ class LaunchFailed(Exception):
                     "A trial may not write outside its workspace. Give the job a relative output folder or, "
                     "with bubblewrap, list the folder under `outputs` in outpace.yaml."
                 )
+            if re.search("No space left on device|Disk quota exceeded", self.output):
+                step = "Make room in TMPDIR, where trials write, or point it at a larger disk."
             if REFUSAL in self.output or "Invalid --time specification" in self.output:
                 step = "A trial may not submit jobs or log in to other machines. Launch through `srun` or `sbatch`."
             return JobError(f"The job {self.summary.rstrip('.')}.", step, tail)

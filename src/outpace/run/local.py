@@ -69,6 +69,7 @@ class LocalExecution:
 
     def spawn(self, words: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
         process = spawn.start(self.sandbox, words, variables or self.variables)
+        processes.mark(process.pid, self._tag)
         reader = threading.Thread(target=self._keep_tail, args=[process.stdout], daemon=True)
         reader.start()
         self._started.append((process, reader))

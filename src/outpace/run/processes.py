@@ -1,6 +1,11 @@
-"""Finds, freezes and ends a launch's processes. Workers leave their group, so a tag in the environment marks them."""
+"""Finds, freezes and ends a launch's processes. Workers leave their group, so a tag in the environment marks them.
+
+A daemon may lose its environment too. On Linux the tag's hash is therefore also in a limit that every child inherits,
+and that the kernel has ignored since version 2.4.
+"""
 
 import contextlib
+import hashlib
 import shutil
 import signal
 import stat
@@ -13,11 +18,32 @@ import psutil
 TAG = "OUTPACE_TAG"
 
 
+_LAUNCH_BITS = 22
+
+
+def _marks(prefix: str) -> range:
+    """Those of the launch `WORKSPACE-LAUNCH`, or with `WORKSPACE-` of all its launches."""
+    workspace, _, launch = prefix.rpartition("-")
+    high, low = (int.from_bytes(hashlib.sha256(part.encode()).digest()[:5]) for part in (workspace or prefix, launch))
+    first = (high << _LAUNCH_BITS) + (low % (1 << _LAUNCH_BITS) if launch else 0)
+    return range(first, first + (1 if launch else 1 << _LAUNCH_BITS))
+
+
+def mark(process_id: int, tag: str) -> None:
+    with contextlib.suppress(psutil.Error, OSError, ValueError, AttributeError):
+        psutil.Process(process_id).rlimit(psutil.RLIMIT_LOCKS, (_marks(tag)[0],) * 2)
+
+
 def tagged(prefix: str) -> list[psutil.Process]:
-    found = []
+    found, marks = [], _marks(prefix)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if process.environ().get(TAG, "").startswith(prefix):
+            marked = sys.platform == "linux" and process.rlimit(psutil.RLIMIT_LOCKS)[0] in marks
+            if (
+                process.status() != psutil.STATUS_ZOMBIE
+                if marked
+                else process.environ().get(TAG, "").startswith(prefix)
+            ):
                 found.append(process)
     return found
 

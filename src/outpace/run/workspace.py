@@ -1,5 +1,6 @@
 """The place where a run's launches happen: its isolation, its scratch space, and the guardian that cleans up."""
 
+import compileall
 import contextlib
 import hashlib
 import itertools
@@ -126,9 +127,11 @@ def open_workspace(project: Path, owner: str = "") -> Iterator[Workspace]:
     try:
         # A copy under another name, so that nothing else of the harness's environment is on the job's path.
         package = workspace.probe_folder / "_outpace_probe"
-        shutil.copytree(Path(outpace.probe.__file__).parent, package, copy_function=shutil.copyfile)
-        package.chmod(0o700)
+        package.mkdir(parents=True)
+        for source in Path(outpace.probe.__file__).parent.glob("*.py"):
+            shutil.copyfile(source, package / source.name)
         (package / "sitecustomize.py").rename(workspace.probe_folder / "sitecustomize.py")
+        compileall.compile_dir(workspace.probe_folder, quiet=2)  # a sandbox could not keep what it compiles
         refusals.write_stand_ins(workspace.probe_folder / "bin")
         yield workspace
     finally:

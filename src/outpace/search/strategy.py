@@ -94,10 +94,10 @@ class Search:
         """What its trial is expected to cost."""
         return float(self.beliefs.seconds(self._space.rows([point]))[0])
 
-    def ask(self, seconds: float = math.inf) -> Proposal | None:
-        """None when nothing is left that is worth a trial and takes at most `seconds`."""
+    def ask(self, seconds: float = math.inf, quick: bool = False) -> Proposal | None:
+        """None when nothing is left that is worth a trial and takes at most `seconds`. `quick` bars slow starts."""
         done = len(self._told) - self._space.has_baseline
-        turn = _Turn(self._problem, self.beliefs, np.random.default_rng([self._seed, done]), seconds)
+        turn = _Turn(self._problem, self.beliefs, np.random.default_rng([self._seed, done]), seconds, quick)
         starts = {
             "experience_start": (turn.best_of_experience, "the best of similar experience"),
             "prior_start": (turn.best_guess, "the prior's best guess"),
@@ -129,9 +129,12 @@ class Search:
 class _Turn:
     """The ways to choose one trial. Each gives a row, or None."""
 
-    def __init__(self, problem: Problem, beliefs: Beliefs, generator: np.random.Generator, seconds: float) -> None:
+    def __init__(
+        self, problem: Problem, beliefs: Beliefs, generator: np.random.Generator, seconds: float, quick: bool
+    ) -> None:
         self._problem, self._space, self._beliefs = problem, problem.space, beliefs
         self._generator, self._seconds = generator, seconds
+        self._barred = [quick and dimension.slow_start for dimension in self._space.dimensions]
         self._tried = {row.tobytes() for row in beliefs.rows}
         self._leaders = beliefs.rows[beliefs.ranking[:3]] if beliefs.ranking else self._space.rows([{}])
         rows = self._space.all_rows
@@ -197,7 +200,8 @@ class _Turn:
         return np.asarray(improvement * found.chance**_CAUTION / (found.seconds if costs else 1.0))
 
     def _open(self, rows: Rows, seconds: Array) -> Array:
-        return np.asarray(np.array([row.tobytes() not in self._tried for row in rows]) * (seconds <= self._seconds))
+        fresh = np.array([row.tobytes() not in self._tried for row in rows])
+        return np.asarray(fresh * (seconds <= self._seconds) * ~rows[:, self._barred].any(axis=1))
 
     def _outlook(self, rows: Rows) -> _Outlook:
         points, seconds = self._problem.design(rows), self._beliefs.seconds(rows)

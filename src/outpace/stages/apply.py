@@ -1,12 +1,11 @@
 """Stage 5: hand over exactly what was measured, or take it back."""
 
-import os
-import shutil
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from outpace.errors import OutpaceError
+from outpace.files import write_whole
 from outpace.job import git, variant
 from outpace.journal.records import Outcome, Setup
 from outpace.journal.store import STATE, Journal
@@ -60,7 +59,7 @@ def apply(project: Path, journal: Journal, branch: str | None) -> Applied:
         receipt.hashes = {name: (setup.sources[name], outcome.files[name]) for name in files}
         _write_receipt(project, receipt, {setup.sources[name]: (project / name).read_bytes() for name in files})
         for name, content in files.items():
-            _replace(project / name, content)
+            write_whole(project / name, content)
     return applied
 
 
@@ -75,7 +74,7 @@ def undo(project: Path) -> Applied:
             "Take the patch out by hand: `outpace report` shows it.",
         )
     for name, (before, _) in receipt.hashes.items():
-        _replace(project / name, (_undo_folder(project) / before).read_bytes())
+        write_whole(project / name, (_undo_folder(project) / before).read_bytes())
     if receipt.applied.branch and receipt.commit:
         git.delete_branch(project, receipt.applied.branch, receipt.commit)
     _receipts(project)[-1].unlink()
@@ -100,16 +99,4 @@ def _write_receipt(project: Path, receipt: _Receipt, originals: dict[str, bytes]
     _undo_folder(project).mkdir(mode=0o700, exist_ok=True)
     latest = f"receipt-{len(_receipts(project)):06}.json"
     for name, content in {**originals, latest: receipt.model_dump_json().encode()}.items():
-        _replace(_undo_folder(project) / name, content)
-
-
-def _replace(path: Path, content: bytes) -> None:
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.outpace")
-    try:
-        partial.write_bytes(content)
-        if path.exists():
-            shutil.copymode(path, partial)
-        os.replace(partial, path)
-    except OSError as error:
-        raise OutpaceError(f"Cannot write {path}: {error.strerror}.", "Mend that, then apply or undo again.") from None
+        write_whole(_undo_folder(project) / name, content)

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from outpace.errors import OutpaceError
+from outpace.files import write_whole
 from outpace.job import discovery, outputs, servers, yaml_file
 from outpace.job.command import Command
 from outpace.job.facts import Description, Facts
@@ -38,7 +39,7 @@ def init(session: Session, command: Command, force: bool, work: Work) -> tuple[J
         problem = failure.as_error(1)
         parsed = Description.model_validate_json(failure.notes.get("description", "{}"))
         job = discovery.discover(_facts(session, command, parsed)).with_work(work)
-    path.write_text(yaml_file.text(job), encoding="utf-8")
+    write_whole(path, yaml_file.text(job).encode())
     return job, problem
 
 

@@ -103,7 +103,7 @@ def _unless_too_dear(campaign: Campaign, strategy: Search, proposal: Proposal, s
         return proposal
     if campaign.trials and not campaign.menu.starts_slowly(campaign.trials[-1].settings):
         return proposal
-    return strategy.ask(2 * campaign.diagnosis.trial_seconds) or proposal
+    return strategy.ask(quick=True) or proposal
 
 
 def _cannot_pay(campaign: Campaign) -> str | None:

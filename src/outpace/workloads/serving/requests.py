@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from outpace.errors import OutpaceError
+from outpace.nesting import TOO_DEEP, shallow
+from outpace.text import decoded
 
 Body = dict[str, Any]
 
@@ -17,7 +19,7 @@ def read(path: Path) -> list[Body]:
     try:
         with path.open("rb") as file:
             content = file.read(_MOST_BYTES + 1)
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decoded(content)
     except (OSError, UnicodeDecodeError) as error:
         raise OutpaceError(
             f"Cannot read {path.name}: {getattr(error, 'strerror', 'it is not UTF-8')}.", _STEP
@@ -30,9 +32,9 @@ def read(path: Path) -> list[Body]:
 
 def _body(line: str, where: str) -> Body:
     try:
-        body = json.loads(line)
+        body = shallow(json.loads(line))
     except (ValueError, RecursionError) as error:
-        raise OutpaceError(f"{where}: {getattr(error, 'msg', 'it is nested too deeply')}.", _STEP) from None
+        raise OutpaceError(f"{where}: {getattr(error, 'msg', TOO_DEEP)}.", _STEP) from None
     body = {"prompt": body} if isinstance(body, str) else body.get("body", body) if isinstance(body, dict) else None
     if not isinstance(body, dict) or not (
         isinstance(body.get("prompt"), str) or isinstance(body.get("messages"), list)
