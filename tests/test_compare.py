@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from outpace.journal.store import open_journal
+from outpace.workloads.training.plan import Plan
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks/corpus"))
 from edits import EDITS, SOURCE
 
@@ -142,3 +145,14 @@ def test_a_compiled_model_evaluates_each_batch_once(project):
     project.add("tiny.py", "# EACH UPDATE", evaluate, "# SETUP", compiled, name="compiled.py")
     done = project.compare("python tiny.py", "python compiled.py")
     assert (done.json["result"], done.check("evaluation")["status"]) == ("same", "pass")
+
+
+@pytest.mark.parametrize(("seconds_a_batch", "warmup"), [(0.0, 3), (0.05, 7)])
+def test_only_a_loader_that_could_fall_behind_has_its_queue_drained(project, seconds_a_batch, warmup):
+    loader = f"""collate = lambda rows: time.sleep({seconds_a_batch})
+stream = iter(torch.utils.data.DataLoader(range(999), num_workers=1, prefetch_factor=4, collate_fn=collate))"""
+    project.add("tiny.py", "# SETUP", loader, "        position += ", "        next(stream)\n        position += ")
+    command = "python tiny.py --delay 0.3"
+    assert project.outpace("compare", "--baseline", command, "--candidate", command, "--checks-only").code == 0
+    with open_journal(project.folder, exclusive=False) as journal:
+        assert journal.latest().require("plan", Plan).warmup == warmup

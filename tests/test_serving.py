@@ -135,7 +135,9 @@ def test_a_servers_settings(tmp_path, command, usage, choice, expected):
     assert variant.build(tmp_path, Job(command=command, settings=settings), choice).command.text() == expected
 
 
-@pytest.mark.parametrize("text", ["", "{", '{"input": "x"}', "[1]", "[" * 100_000])
+@pytest.mark.parametrize(
+    "text", ["", "{", '{"input": "x"}', "[1]", '{"prompt": "x", "max_tokens": NaN}', "[" * 100_000]
+)
 def test_a_bad_request_file_is_refused(tmp_path, text):
     (tmp_path / "r.jsonl").write_text(text)
     with pytest.raises(OutpaceError):

@@ -43,7 +43,6 @@ class Operator(BaseModel):
     module: str
     backward: bool
     seconds: float
-    calls: int
 
     @property
     def layer(self) -> str:

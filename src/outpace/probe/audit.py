@@ -14,6 +14,7 @@ from . import batches, channel, device, engines, model, pipelines, randomness, s
 from .calls import OutermostCalls
 from .engines import Engine
 from .formats import Formats
+from .loaders import Workers
 from .phases import Stopwatch
 
 _COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast")
@@ -47,7 +48,8 @@ class Auditor:
         self._formats = Formats()
         self._loss_scale = 1.0
         self._first_step: int | None = None
-        self._backward_calls = self._queued_batches = 0
+        self._backward_calls = 0
+        self._workers = Workers()
         self._random_forward = self._random_backward = False
         self._gradients: dict[str, list[float]] = {}
         self._rules: list[dict[str, Any]] = []
@@ -62,6 +64,7 @@ class Auditor:
 
     def install(self) -> None:
         self._calls.install()
+        self._workers.install()
         _wrap(torch.autograd, "backward", self._backward)
         _wrap(torch.autocast, "__enter__", self._enter_autocast)
         _wrap(torch.amp.GradScaler, "scale", self._scale)
@@ -92,8 +95,7 @@ class Auditor:
         return handler
 
     def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
-        if torch.is_grad_enabled() and iterator._num_workers:
-            self._queued_batches = max(self._queued_batches, iterator._num_workers * iterator._prefetch_factor)
+        self._workers.see(iterator)
         return self._timed("data")(original, iterator)
 
     def _enter_module(self, module: Any, args: Any, kwargs: Any) -> Any:
@@ -278,7 +280,7 @@ class Auditor:
             "first_step": self._first_step or 0,
             "random_forward": self._random_forward,
             "random_backward": self._random_backward,
-            "queued_batches": self._queued_batches,
+            **self._workers.summary(),
             "state": {name: channel.pack(sketch.fingerprint(tensor)) for name, tensor in self._model.other_state()},
             "schedule": self._schedule,
             **self._formats.summary(self._watch.device.type, self._model.describe()["parameters"]),

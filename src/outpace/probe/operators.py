@@ -51,17 +51,16 @@ class Operators:
         events = [event for event in self._profiler.events() if event.device_type.name == "CPU"]
         # A backward node has the sequence number of the forward operator that made it.
         makers = {e.sequence_nr: label for e in events if e.sequence_nr >= 0 and (label := _label(e, {})[0])}
-        totals: dict[tuple[str, str, bool], list[float]] = defaultdict(lambda: [0.0, 0])
+        totals: dict[tuple[str, str, bool], float] = defaultdict(float)
         for event in events:
             if _is_work(event):
                 label, backward = _label(event, makers)
-                total = totals[event.name, label, backward]
-                total[0] += (event.self_cpu_time_total if self._on_cpu else _device_time(event)) / 1e6
-                total[1] += 1
+                microseconds = event.self_cpu_time_total if self._on_cpu else _device_time(event)
+                totals[event.name, label, backward] += microseconds / 1e6
         rows = []
-        for (name, label, backward), (seconds, calls) in totals.items():
+        for (name, label, backward), seconds in totals.items():
             place, _, module = label.partition(_BETWEEN)
-            measured = {"backward": backward, "seconds": seconds, "calls": calls}
+            measured = {"backward": backward, "seconds": seconds}
             rows.append({"name": name.replace("aten::", ""), "place": place, "module": module, **measured})
         return {"operators": rows}
 

@@ -1,6 +1,5 @@
 """Judges any change: two commands, or one command at two git revisions."""
 
-import contextlib
 from typing import Any
 
 from outpace.job import git, variant, yaml_file
@@ -9,7 +8,6 @@ from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.journal.records import Change, Options, Outcome
 from outpace.journal.store import Run
-from outpace.run.failure import LaunchFailed
 from outpace.stages.session import Session
 from outpace.verify.verdict import Verdict
 from outpace.workloads.kinds import workload_for
@@ -47,8 +45,7 @@ def compare(
             outcome.complete = False
             outcome.notes.append("The time ran out before the answer was clear. Raise `--time` for more pairs.")
     if outcome.result == "different":
-        with contextlib.suppress(LaunchFailed):
-            outcome.notes += [found.sentence for found in [workload.locate(candidate)] if found]
+        outcome.notes += filter(None, [workload.departure(candidate)])
         if options.allow == "quality" and not job.metric:
             outcome.notes.append("Whether another recipe is no worse takes a score: name it with `--metric`.")
     outcome.machine = workload.machine

@@ -12,7 +12,6 @@ from outpace.patches import amdahl, gates
 from outpace.patches.author import Draft, review
 from outpace.patches.models.model import Model
 from outpace.patches.replies import Refused
-from outpace.run.failure import LaunchFailed
 from outpace.run.workspace import Workspace
 from outpace.search.space import Point
 from outpace.search.strategy import Proposal
@@ -119,11 +118,8 @@ def judge(campaign: Campaign, offer: Offer, onto: Point, deadline: float, review
 
 
 def _departure(campaign: Campaign, menu: Menu, trial: Trial) -> str:
-    try:
-        found = campaign.workload.locate(menu.variant(trial.settings))
-    except LaunchFailed:
-        return ""
-    return f". {found.sentence}" if found else ""
+    found = campaign.workload.departure(menu.variant(trial.settings))
+    return f". {found}" if found else ""
 
 
 def _review(campaign: Campaign, offer: Offer, trial: Trial, gain: float, reviewer: Model | None) -> None:

@@ -115,6 +115,7 @@ class Rank(Record):
     schedule: dict[str, dict[str, bool | int | float | str]] = {}
     """The job's options for its `length`, its `evaluation` and its `saving`."""
     replaced_clocks: list[str] = []
+    worker_batch_seconds: float | None = None
     queued_batches: int = 0
     """How many batches the loader's workers may get ahead."""
     state: dict[str, Packed] = {}

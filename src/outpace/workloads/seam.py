@@ -10,6 +10,7 @@ from outpace.diagnose.profile import Profile, Scene
 from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.journal.records import Measurement, Options
+from outpace.run.failure import LaunchFailed
 from outpace.verify.case import Terms
 from outpace.verify.evidence import Machine
 from outpace.verify.score_types import Score
@@ -85,6 +86,14 @@ class Workload(abc.ABC):
     def locate(self, candidate: Variant) -> Finding | None:
         """For a candidate that was judged different: the part of it that departs first, if one can be named."""
         return None
+
+    def departure(self, candidate: Variant) -> str | None:
+        """That in a sentence. The verdict stands without it, so a failed launch gives none."""
+        try:
+            found = self.locate(candidate)
+        except LaunchFailed:
+            return None
+        return found.sentence if found else None
 
     @abc.abstractmethod
     def failure_when_sealed(self) -> str | None:

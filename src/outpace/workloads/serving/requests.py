@@ -5,6 +5,8 @@ import random
 from pathlib import Path
 from typing import Any
 
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+
 from outpace.errors import OutpaceError
 from outpace.nesting import TOO_DEEP, shallow
 from outpace.text import decoded
@@ -12,6 +14,7 @@ from outpace.text import decoded
 Body = dict[str, Any]
 
 _MOST_BYTES, _MOST_REQUESTS, _USUAL_TOKENS, _FEWEST_TO_HOLD_BACK = 64 << 20, 20_000, 128, 6
+_LIMITS = ("max_tokens", "max_completion_tokens")
 _STEP = 'Give one request a line, such as {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}.'
 
 
@@ -34,17 +37,24 @@ def _body(line: str, where: str) -> Body:
     try:
         body = shallow(json.loads(line))
     except (ValueError, RecursionError) as error:
-        raise OutpaceError(f"{where}: {getattr(error, 'msg', TOO_DEEP)}.", _STEP) from None
+        why = f"it is not a whole line of JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else TOO_DEEP
+        raise OutpaceError(f"{where}: {why}.", _STEP) from None
     body = {"prompt": body} if isinstance(body, str) else body.get("body", body) if isinstance(body, dict) else None
     if not isinstance(body, dict) or not (
         isinstance(body.get("prompt"), str) or isinstance(body.get("messages"), list)
     ):
         raise OutpaceError(f"{where} has neither `messages` nor a `prompt`.", _STEP)
-    limit = {} if body.keys() & {"max_tokens", "max_completion_tokens"} else {"max_tokens": _USUAL_TOKENS}
+    limits = {key: _whole(body[key], f"{where}: `{key}`") for key in _LIMITS if body.get(key) is not None}
     # Only greedy answers can be compared.
-    return (
-        {key: value for key, value in body.items() if key not in ("n", "top_p", "top_k")} | limit | {"temperature": 0}
-    )
+    kept = {key: value for key, value in body.items() if key not in ("n", "top_p", "top_k", *_LIMITS)}
+    return kept | (limits or {"max_tokens": _USUAL_TOKENS}) | {"temperature": 0}
+
+
+def _whole(value: object, what: str) -> int:
+    try:
+        return TypeAdapter[int](PositiveInt).validate_python(value)
+    except ValidationError:
+        raise OutpaceError(f"{what} must be a whole number above 0, not {value!r:.40}.", _STEP) from None
 
 
 def held_back(number: int) -> list[int]:

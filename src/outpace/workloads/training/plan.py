@@ -8,7 +8,7 @@ from outpace.verify.evidence import Audit, Rank
 
 FEWEST_UPDATES = 5
 _WINDOW_SECONDS, _TURN_SECONDS, _AUDIT_SECONDS = 3.0, 0.1, 30.0
-_FEWEST_BETWEEN_WAITS = 32
+_FEWEST_BETWEEN_WAITS, _FAR_FASTER = 32, 20
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 8, 200
 
 
@@ -25,7 +25,7 @@ class Plan(BaseModel):
     def of(cls, first: Audit, audited_seconds: float, total: int | None = None) -> "Plan":
         """From the first few audited updates. `total` is how many the job has, or the user asked for."""
         rank = first.ranks[0]
-        seconds = min(sum(update.phases.values()) for update in rank.updates[2:])
+        seconds = _update_seconds(rank)
         # Loader workers fill their queue during a slow start. Until it drains, waiting for data costs nothing.
         queued = _queued_updates(rank)
         warmup = 3 + 2 * queued if total is None else max(2, min(3 + 2 * queued, total * 2 // 5))
@@ -51,5 +51,13 @@ class Plan(BaseModel):
         return [*range(self.warmup + self.turn, end, self.turn), end]
 
 
+def _update_seconds(rank: Rank) -> float:
+    return min(sum(update.phases.values()) for update in rank.updates[2:] or rank.updates)
+
+
 def _queued_updates(rank: Rank) -> int:
-    return math.ceil(rank.queued_batches / max(1, rank.updates[-1].batch.calls))
+    """A queue hides nothing if one worker alone is far faster than the training."""
+    calls, each = max(1, rank.updates[-1].batch.calls), rank.worker_batch_seconds
+    if each is not None and _FAR_FASTER * each * calls < _update_seconds(rank):
+        return 0
+    return math.ceil(rank.queued_batches / calls)

@@ -53,10 +53,7 @@ class Profiles:
             phase_shares=phase_shares(audit, warmup),
             stacks=stacks,
             spied=spied,
-            operators=[
-                Operator(**row | {"seconds": row["seconds"] / timed, "calls": row["calls"] // timed})
-                for row in operators
-            ],
+            operators=[Operator(**row | {"seconds": row["seconds"] / timed}) for row in operators],
             dataflow=_in_every_update(flows),
             sites=sites,
             warnings=paths.slow_path_warnings(redact(output)),
