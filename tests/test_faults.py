@@ -48,7 +48,7 @@ def test_twenty_kills_lose_no_trial_and_leave_nothing_behind(project, tmp_path):
         isolation = generator.choice(["auto", "copy"])  # bubblewrap alone would clean up without the guardian
         harness = project.start("outpace", "optimize", "--resume", "--isolation", isolation)
         # Counted in steps of the run, so that a machine of any speed gets ahead.
-        for _ in range(generator.choice([0, 0, 2, 3])):
+        for _ in range(generator.choice([0, 2, 4, 4])):
             harness.stderr.readline()
         with contextlib.suppress(subprocess.TimeoutExpired):
             assert harness.wait(generator.uniform(0.3, 5)) == 0

@@ -39,7 +39,8 @@ def test_a_planted_fault_is_ranked_first(project, fault, kind, said, line):
 
 
 def test_a_sound_job_has_no_fault_and_its_time_and_memory_are_placed(project):
-    found = profile(project, "")
+    project.write("site-packages/library.py", "import torch\nnever_called = torch.compile(lambda x: x)\n")
+    found = profile(project, "", setup="import sys; sys.path.append('site-packages'); import library")
     assert not {finding["kind"] for finding in found["findings"]} - {"loader_stall", "host_work"}
     assert {"model.0.mixer", "model.2.norm"} <= {row["name"] for row in found["modules"]}
     assert "super().forward" in line_at(next(row for row in found["operators"] if row["name"] == "mm"))

@@ -50,7 +50,29 @@ def test_a_journal_of_format_1_with_patches_opens_whole(project):
     assert project.outpace("report", "--recheck", "--json").json["holds"]
 
 
+def test_a_journal_of_format_1_from_evolve_opens_whole(project):
+    project.write(".outpace/journal.sqlite", (SAMPLES / "journal-1-evolve.sqlite").read_bytes())
+    report = project.outpace("report", "--json").json
+    assert (report["kind"], report["score"]["standing"], len(report["evolution"]["bests"])) == ("metric", "better", 2)
+    assert project.outpace("report", "--recheck", "--json").json["holds"]
+
+
 def test_a_pattern_of_format_1_opens(project):
     project.write("../home/patterns/wait-less.yaml", (SAMPLES / "pattern-1.yaml").read_bytes())
     found = project.outpace("patterns", "list", "--json").json
     assert (found["patterns"][-1]["how"], found["problems"]) == ("Waiting takes time.", [])
+
+
+def lost(stored, now, path=""):
+    """Keys may be added, and sentences reworded."""
+    if isinstance(stored, dict) and isinstance(now, dict):
+        return [found for key in stored for found in lost(stored[key], now.get(key, ...), f"{path}.{key}")]
+    if isinstance(stored, list) and isinstance(now, list) and len(stored) == len(now):
+        return [found for pair in zip(stored, now, strict=True) for found in lost(*pair, path)]
+    return [] if stored == now or (path in (".report", ".summary") and type(stored) is type(now)) else [path]
+
+
+def test_the_json_of_format_1_is_still_given(project):
+    project.write(".outpace/journal.sqlite", (SAMPLES / "journal-1-patches.sqlite").read_bytes())
+    stored = json.loads((SAMPLES / "report-1.json").read_text())
+    assert lost(stored, project.outpace("report", "--json").json) == []

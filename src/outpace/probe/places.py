@@ -38,6 +38,11 @@ def in_probe(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PROBE)
 
 
+def importing_a_library(frame: FrameType) -> bool:
+    module = next((outer for outer in frames(frame) if outer.f_code.co_name == "<module>"), None)
+    return bool(module and _PACKAGES in module.f_code.co_filename and module.f_globals.get("__name__") != "__main__")
+
+
 def phase(frame: FrameType | None) -> str:
     found = "between"
     for outer in frames(frame):

@@ -25,8 +25,12 @@ class Sites:
         _after(torch.optim.Optimizer, "__init__", self._see_optimizer)
         _after(torch.utils.data.DataLoader, "__init__", self._see_loader)
         _after(torch.utils.data.DataLoader, "__iter__", self._see_iteration)
-        _after(torch, "compile", lambda frame, *_: self._compile_calls.append(where.nearest(frame)))
+        _after(torch, "compile", self._see_compile)
         _after(torch, "set_num_threads", lambda frame, *_: self._lines.update(where.of(frame)))
+
+    def _see_compile(self, frame: FrameType, *_: Any) -> None:
+        if not places.importing_a_library(frame):  # bitsandbytes decorates helpers that the job may never call
+            self._compile_calls.append(self._where.nearest(frame))
 
     def _see_loader(self, frame: FrameType, loader: Any, *_: Any) -> None:
         self._loaders[id(loader)] = loader, self._where.nearest(frame)
