@@ -9,6 +9,7 @@ from outpace.experience.retrieval import Entry
 from outpace.experience.study import Profile, Record, Study
 from outpace.job.spec import Job
 from outpace.journal.records import Options
+from outpace.search import conflicts
 from outpace.search.beliefs import Problem
 from outpace.search.findings import findings
 from outpace.search.gaussian import Posterior, Readings
@@ -154,3 +155,14 @@ def test_the_layout_prior_knows_the_usual_rules():
     assert time[1] > time[0] + 0.3, "tensor parallelism beyond a node"
     assert time[5] > time[4] + 0.3, "a pipeline with few micro-batches"
     assert memory[2] < memory[0] < memory[3]
+
+
+def test_a_wrong_amount_casts_doubt_on_the_settings_other_amounts_only():
+    failed, none = np.array([[1, 0, 0], [0, 1, 0]]), np.zeros((0, 3), dtype=int)
+    found = conflicts.attribute_to_settings(failed, none, [True, False, True])
+    tried, other_amount, other_word, untouched = found.chance_to_pass(
+        np.array([[1, 0, 0], [2, 0, 0], [0, 2, 0], [0, 0, 1]])
+    )
+    assert 0 == tried < other_amount < 0.1 and other_word == untouched == 1
+    cleared = conflicts.attribute_to_settings(failed, np.array([[3, 0, 0]]), [True, False, True])
+    assert cleared.chance_to_pass(np.array([[2, 0, 0]])) == 1

@@ -82,8 +82,10 @@ class Beliefs:
                 rows[[r.fate == "broken" for r in results]],
                 rows[[r.fate in ("ran", "wrong") or r.speed is not None for r in results]],
             ),
-            "wrong": conflicts.attribute(
-                rows[[r.fate == "wrong" for r in results]], rows[[r.fate == "ran" and r.verified for r in results]]
+            "wrong": conflicts.attribute_to_settings(
+                rows[[r.fate == "wrong" for r in results]],
+                rows[[r.fate == "ran" and r.verified for r in results]],
+                [all(type(value) in (int, float) for value in d.values[1:]) for d in problem.space.dimensions],
             ),
         }
 

@@ -5,7 +5,7 @@ that are not cleared. A suspect is banned once it is the last one left, and its 
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +16,7 @@ Combination = frozenset[tuple[int, int]]
 _ODDS = {1: 0.1, 2: 0.01}
 _ODDS_OF_MORE = 0.002
 _MOST_FOR_TRIPLES = 12
-_LIKELY = 0.3
+_LIKELY, _MOST_OF_OTHER_AMOUNTS = 0.3, 0.95
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Conflicts:
     banned: list[Combination]
     suspects: dict[Combination, float]
     """With the chance that each is a cause."""
+    by_setting: "tuple[Rows, Conflicts] | None" = None
+    """Each dimension's highest index that is told apart, and the conflicts when the higher ones count as that."""
 
     @property
     def unconfirmed(self) -> list[Combination]:
@@ -35,6 +37,10 @@ class Conflicts:
         for combination, guilt in [*self.suspects.items(), *((ban, 1.0) for ban in self.banned)]:
             places, values = zip(*combination, strict=True)
             chance[(rows[:, places] == values).all(axis=1)] *= 1 - guilt
+        if self.by_setting:
+            highest, coarse = self.by_setting
+            others = np.maximum(coarse.chance_to_pass(np.minimum(rows, highest)), 1 - _MOST_OF_OTHER_AMOUNTS)
+            chance = np.minimum(chance, others)
         return chance
 
 
@@ -50,6 +56,13 @@ def attribute(failed: Rows, passed: Rows) -> Conflicts:
     banned = [c for c in last if frozenset.intersection(*(failure for failure in failures if c <= failure)) == c]
     unexplained = [found for failure, found in failures.items() if found and not any(b <= failure for b in banned)]
     return Conflicts(banned, _guilt(unexplained))
+
+
+def attribute_to_settings(failed: Rows, passed: Rows, amounts: list[bool]) -> Conflicts:
+    """A result that is wrong at one amount, say of the micro-batch, probably is at the others. That bans nothing."""
+    highest = np.where(amounts, 1, np.iinfo(np.intp).max)
+    coarse = attribute(np.minimum(failed, highest), np.minimum(passed, highest))
+    return replace(attribute(failed, passed), by_setting=(highest, coarse))
 
 
 def _suspects(failure: Combination, small: set[Combination], cleared: list[Combination]) -> list[Combination]:
