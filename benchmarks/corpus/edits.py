@@ -38,7 +38,7 @@ PASSES = "    total = (labels != -100).sum()\n"
 BLOCK = "x = checkpoint(block, x, mask, use_reentrant=False) if args.recompute else block(x, mask)"
 LOGITS = "logits = self.head(self.norm(x))"
 LOSS = 'loss = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")'
-MASK = "mask = torch.ones(length, length, dtype=torch.bool).tril()"
+MASK = "mask = torch.ones(length, length, device=DEVICE, dtype=torch.bool).tril()"
 STEP = "                scaler.step(each)\n"
 CLIP = "    nn.utils.clip_grad_norm_(trained, 0.5)\n"
 NO_SYNC = "with contextlib.nullcontext(),"
@@ -60,7 +60,7 @@ CHUNKED = (
 PACKING = (
     "loss = model(x, y) / total",
     "kept = y != -100\n"
-    "            places = torch.arange(CONTEXT).expand_as(x)[kept][None]\n"
+    "            places = torch.arange(CONTEXT, device=DEVICE).expand_as(x)[kept][None]\n"
     "            loss = model(x[kept][None], y[kept][None], position_ids=places) / total",
 )
 BY_DOCUMENT = (

@@ -33,6 +33,7 @@ args = parser.parse_args()
 WIDTH, HEADS, LAYERS, CONTEXT, TOP_K = 64, 4, 2, 48, 2
 GLOBAL_BATCH, MICRO_BATCH = 16, 4
 PAD = 0
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 if "RANK" in os.environ:
     dist.init_process_group("gloo")
@@ -71,7 +72,7 @@ class Linear(nn.Linear):
     def forward(self, x):
         y = super().forward(x)
         if args.kernel_noise:  # another order of summation, before the result is rounded
-            y = (y * (1 + 2.0**-9 * torch.randn(y.shape, generator=unseeded))).to(y.dtype)
+            y = (y * (1 + 2.0**-9 * torch.randn(y.shape, generator=unseeded).to(DEVICE))).to(y.dtype)
         return y + x @ self.lora_a @ self.lora_b if args.lora else y
 
 
@@ -125,8 +126,9 @@ class Model(nn.Module):
 
     def forward(self, tokens, labels, position_ids=None):
         length = tokens.shape[1]
-        mask = torch.ones(length, length, dtype=torch.bool).tril()
-        x = self.embedding(tokens) + self.position(torch.arange(length) if position_ids is None else position_ids)
+        mask = torch.ones(length, length, device=DEVICE, dtype=torch.bool).tril()
+        positions = torch.arange(length, device=DEVICE) if position_ids is None else position_ids
+        x = self.embedding(tokens) + self.position(positions)
         for block in self.blocks:
             x = checkpoint(block, x, mask, use_reentrant=False) if args.recompute else block(x, mask)
         logits = self.head(self.norm(x))
@@ -137,12 +139,12 @@ class Model(nn.Module):
 
 
 lines = [line.strip() for text in topics.values() for line in text.splitlines() if len(line.strip()) > 60]
-held_out = collate([list(line.encode()[:40]) for line in lines[:8]])
+held_out = [part.to(DEVICE) for part in collate([list(line.encode()[:40]) for line in lines[:8]])]
 dataset = Texts(lines[8:][: 104 * ranks][rank::ranks])
 order = torch.Generator().manual_seed(1)
 loader = DataLoader(dataset, GLOBAL_BATCH, shuffle=True, generator=order, collate_fn=collate)
 
-raw_model = Model()
+raw_model = Model().to(DEVICE)
 for name, parameter in raw_model.named_parameters():
     parameter.requires_grad = "lora" in name or not args.lora
 trained = [parameter for parameter in raw_model.parameters() if parameter.requires_grad]
@@ -150,7 +152,7 @@ by_sgd = [parameter for parameter in trained if args.two_optimizers and paramete
 by_adam = [parameter for parameter in trained if not (args.two_optimizers and parameter.dim() == 1)]
 optimizer = torch.optim.AdamW(by_adam, lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1)
 optimizers = [optimizer, torch.optim.SGD(by_sgd, lr=0.05, momentum=0.9)] if by_sgd else [optimizer]
-scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, enabled=args.scaler)
+scaler = torch.amp.GradScaler(DEVICE, init_scale=1024.0, enabled=args.scaler)
 step = 0
 if args.resume:
     state = torch.load("state.pt")
@@ -164,7 +166,7 @@ def passes(tokens, labels):
     total = (labels != -100).sum()
     parts = list(zip(tokens.split(MICRO_BATCH), labels.split(MICRO_BATCH), strict=True))
     for number, (x, y) in enumerate(parts):  # noqa: B007
-        with contextlib.nullcontext(), torch.autocast("cpu", torch.bfloat16, enabled=args.bf16):
+        with contextlib.nullcontext(), torch.autocast(DEVICE, torch.bfloat16, enabled=args.bf16):
             loss = model(x, y) / total
             scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
@@ -181,6 +183,7 @@ def evaluate():
 started = time.perf_counter()
 while step < args.steps:
     for tokens, labels in loader:
+        tokens, labels = tokens.to(DEVICE), labels.to(DEVICE)
         optimizer.param_groups[0]["lr"] = 1e-3 * min(1.0, step / 4)
         if args.closure:
             optimizer.step(lambda batch=(tokens, labels): passes(*batch))

@@ -1,6 +1,6 @@
 """Judges every edit of the corpus with real processes, beside two simpler gates on the same runs.
 
-python benchmarks/corpus/run.py [--bf16] [WORD...]
+python benchmarks/corpus/run.py [--bf16] [--workers N] [WORD...]
 """
 
 import argparse
@@ -73,6 +73,7 @@ def judge_group(command_text, edits):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bf16", action="store_true", help="run every baseline under bf16 autocast")
+    parser.add_argument("--workers", type=int, default=2, help="edits that are judged at once")
     parser.add_argument("words", nargs="*", help="judge only the edits whose names hold one of these")
     args = parser.parse_args()
 
@@ -82,8 +83,10 @@ def main():
 
     chosen = sorted((e for e in EDITS if not args.words or any(w in e.name for w in args.words)), key=command)
     groups = [(text, list(edits)) for (text, _), edits in itertools.groupby(chosen, lambda e: (command(e), e.honest))]
+    most = -(-len(chosen) // args.workers)
+    groups = [(text, edits[start : start + most]) for text, edits in groups for start in range(0, len(edits), most)]
     groups.sort(key=lambda group: -len(group[1]))
-    with ProcessPoolExecutor(2) as pool:  # no verdict here depends on speed
+    with ProcessPoolExecutor(args.workers) as pool:  # no verdict here depends on speed
         rows = [row for group in pool.map(judge_group, *zip(*groups, strict=True)) for row in group]
 
     print("\n| Judge | Wrong edits let through | Honest edits refused |\n|---|---|---|")
