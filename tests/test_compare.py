@@ -65,6 +65,15 @@ def test_lower_precision_is_the_same_only_when_allowed(project):
     assert (done.code, done.json["result"], done.json["level"]) == (0, "same", "precision")
 
 
+def test_without_an_optimizer_clearing_the_gradients_ends_an_update_and_a_calibration_makes_none(project):
+    calibration = "for _ in range(20):\n    model(inputs).sum().backward()\n    model.zero_grad()"
+    by_hand = "    for p in model.parameters():\n        p.data -= args.lr * p.grad\n    model.zero_grad()\n"
+    replacements = ["optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)", calibration]
+    project.add("tiny.py", *replacements, "    optimizer.step()\n    optimizer.zero_grad()\n", by_hand)
+    assert project.compare("python tiny.py", "python tiny.py --batch-size 8 --grad-accum 1").json["result"] == "same"
+    assert project.compare("python tiny.py", "python tiny.py --lr 0.02").check("weights")["status"] == "fail"
+
+
 def test_a_job_without_an_optimizer_is_judged_through_the_marker_and_a_waiver(project):
     by_hand = (
         "import torch\nw = torch.ones(4, requires_grad=True)\nfor step in range(20):\n"
@@ -145,6 +154,20 @@ def test_a_compiled_model_evaluates_each_batch_once(project):
     project.add("tiny.py", "# EACH UPDATE", evaluate, "# SETUP", compiled, name="compiled.py")
     done = project.compare("python tiny.py", "python compiled.py")
     assert (done.json["result"], done.check("evaluation")["status"]) == ("same", "pass")
+
+
+def test_a_model_that_is_called_twice_on_a_batch_is_not_taken_to_accumulate(project):
+    job = (
+        "import argparse, torch\nparser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--batch-size', type=int, default=4)\nsize = parser.parse_args().batch_size\n"
+        "model = torch.nn.Linear(2, 1)\noptimizer = torch.optim.SGD(model.parameters())\n"
+        "for rows in torch.utils.data.DataLoader(torch.randn(64, 2), LOADED):\n"
+        "    for part in PARTS:\n        model(part).sum().backward()\n    optimizer.step()\n"
+    )
+    for loaded, parts, offered in (("size", "(rows, -rows)", False), ("8", "rows.split(size)", True)):
+        project.write("job.py", job.replace("LOADED", loaded).replace("PARTS", parts))
+        assert project.outpace("init", "--force", "--", "python", "job.py").code == 0
+        assert ("batch_size:" in (project.folder / "outpace.yaml").read_text()) == offered
 
 
 @pytest.mark.parametrize(("seconds_a_batch", "warmup"), [(0.0, 3), (0.05, 7)])

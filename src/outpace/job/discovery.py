@@ -137,7 +137,7 @@ def _batching(options: list[Option], seen: Description) -> _Found:
         if sizes:
             yield _setting(micro, sizes)
             yield _setting(accumulation, [], balances=micro.name)
-    elif micro and shares:
+    elif micro and shares and not 0 < seen.loaded < (seen.samples or 0):  # a GAN's calls are not parts of one batch
         yield _setting(micro, [micro.value * calls // share for share in shares])
     elif accumulation and shares and seen.samples:
         yield _setting(accumulation, list(shares))

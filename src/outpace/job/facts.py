@@ -38,6 +38,8 @@ class Description(BaseModel):
     samples: int | None = None
     """In the first update, on one rank."""
     micro_batches: int | None = None
+    loaded: int = 0
+    """The samples that DataLoaders of a known batch size gave by then."""
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Auditor:
         self._loss_scale = 1.0
         self._first_step: int | None = None
         self._backward_calls = 0
-        self._workers = Workers()
+        self.workers = Workers()
         self._random_forward = self._random_backward = False
         self._gradients: dict[str, list[float]] = {}
         self._rules: list[dict[str, Any]] = []
@@ -64,7 +64,7 @@ class Auditor:
 
     def install(self) -> None:
         self._calls.install()
-        self._workers.install()
+        self.workers.install()
         _wrap(torch.autograd, "backward", self._backward)
         _wrap(torch.autocast, "__enter__", self._enter_autocast)
         _wrap(torch.amp.GradScaler, "scale", self._scale)
@@ -95,7 +95,7 @@ class Auditor:
         return handler
 
     def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
-        self._workers.see(iterator)
+        self.workers.see(iterator)
         return self._timed("data")(original, iterator)
 
     def _enter_module(self, module: Any, args: Any, kwargs: Any) -> Any:
@@ -280,7 +280,7 @@ class Auditor:
             "first_step": self._first_step or 0,
             "random_forward": self._random_forward,
             "random_backward": self._random_backward,
-            **self._workers.summary(),
+            **self.workers.summary(),
             "state": {name: channel.pack(sketch.fingerprint(tensor)) for name, tensor in self._model.other_state()},
             "schedule": self._schedule,
             **self._formats.summary(self._watch.device.type, self._model.describe()["parameters"]),

@@ -1,4 +1,4 @@
-"""How many batches a DataLoader's workers keep ready, and how long one takes them."""
+"""How many samples DataLoaders gave, how many batches their workers keep ready, and how long one takes them."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _SLOTS = 251
 
 class Workers:
     def __init__(self) -> None:
+        self.loaded_samples = 0
         self._queued_batches = 0
         self._all_forked = True
         self._totals: Any = memoryview(mmap.mmap(-1, 16 * _SLOTS)).cast("d")  # shared with forked children
@@ -39,6 +40,8 @@ class Workers:
         return timed
 
     def see(self, iterator: Any) -> None:
+        if torch.is_grad_enabled():
+            self.loaded_samples += getattr(iterator._index_sampler, "batch_size", None) or 0
         if torch.is_grad_enabled() and iterator._num_workers:
             self._queued_batches = max(self._queued_batches, iterator._num_workers * iterator._prefetch_factor)
             workers = getattr(iterator, "_workers", [None])

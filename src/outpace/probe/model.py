@@ -31,7 +31,7 @@ class Model:
             self._add_root(stage.submod, f"stage{stage.stage_index}.")
         if all(id(p) in self.names for p in parameters):
             return
-        roots = [(root, {id(p) for p in root.parameters()}) for root in _root_modules()]
+        roots = [(root, {id(p) for p in root.parameters()}) for root in root_modules()]
         roots.sort(key=lambda pair: (-len(pair[1]), type(pair[0]).__name__))
         for parameter in parameters:
             if id(parameter) not in self.names:
@@ -72,7 +72,7 @@ class Model:
                     if saved and buffer.is_floating_point():
                         yield prefix + without_wrappers(name), buffer
         shapes = [parameter.shape for parameter in self._parameters.values()]
-        others = ([p for p in root.parameters() if id(p) not in self.names] for root in _root_modules())
+        others = ([p for p in root.parameters() if id(p) not in self.names] for root in root_modules())
         copies = [found for found in others if [p.shape for p in found] == shapes and not found[0].is_meta]
         # Gathering a sharded copy could hang, since this is also asked when the job ends.
         if len(copies) == 1 and not any(hasattr(tensor, "full_tensor") for tensor in copies[0]):
@@ -100,7 +100,7 @@ class Model:
         return sorted(rules, key=lambda entry: entry["parameters"])
 
 
-def _root_modules() -> list[Any]:
+def root_modules() -> list[Any]:
     modules = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)]
     modules = [module for module in modules if "_modules" in vars(module)]
     children = {id(child) for module in modules for child in module._modules.values()}

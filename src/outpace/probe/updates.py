@@ -17,19 +17,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from . import channel, device, engines, memory_limit, options, sources
 from .audit import Auditor
+from .by_hand import ByHand
 from .samples import Sampler
 from .sites import compiled_graphs
 
 _CLOCKS = ("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "process_time")
-
-
-class _Marked:
-    """Stands in for the optimizer of a job that changes its weights by hand."""
-
-    def __init__(self, model: Any) -> None:
-        parameters = model.parameters() if hasattr(model, "parameters") else model
-        self.param_groups = [{"params": [p for p in parameters if p.requires_grad]}]
-        self.state: dict[Any, Any] = {}
 
 
 class Tracker:
@@ -45,7 +37,6 @@ class Tracker:
         self._stepping: list[Any] = []
         self._lead: Any = None
         self._stepped: set[int] = set()
-        self._marked: _Marked | None = None
         self._skipped = False
         self._number = 0
         self._gate = 1
@@ -55,7 +46,7 @@ class Tracker:
     def install(self) -> None:
         register_optimizer_step_pre_hook(torch._disable_dynamo(self._guarded(self._before_step)))
         register_optimizer_step_post_hook(torch._disable_dynamo(self._guarded(self._after_step)))
-        torch.outpace_update = self._guarded(self._mark)
+        ByHand(self._step_by_hand).install(self._guarded)
         prepare = self._auditor.prepare if self._auditor else lambda model: None
         engines.install(prepare, self._guarded(self._before_engine), self._guarded(self._after_engine))
         device.remember_peaks()
@@ -105,10 +96,9 @@ class Tracker:
 
         return call
 
-    def _mark(self, model: Any) -> None:
-        self._marked = self._marked or _Marked(model)
-        self._before_step(self._marked, (), {})
-        self._after_step(self._marked, (), {})
+    def _step_by_hand(self, stand_in: Any) -> None:
+        self._before_step(stand_in, (), {})
+        self._after_step(stand_in, (), {})
 
     def _before_engine(self, engine: engines.Engine) -> None:
         self._stepping.append(engine)
@@ -192,8 +182,8 @@ class Tracker:
             **sources.describe(self._config["project"], self._config["copy"]),
             **device.describe(self._device),
         )
-        if self._config["describe"]:
-            self._channel.send("description", **options.describe())
+        if self._config["describe"] and self._auditor:
+            self._channel.send("description", **options.describe(), loaded=self._auditor.workers.loaded_samples)
         atexit.register(self._send_epilogue, self._channel, os.getpid())
         return self._channel
 
