@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test lint bench bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-techniques bench-gpu
+.PHONY: setup demo test test-long lint bench bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-techniques bench-gpu
 
 setup: .venv/.installed
 
@@ -24,7 +24,10 @@ lint: setup
 # The tests start Outpace hundreds of times, and some machines keep Python from caching what it compiles.
 test: lint
 	"$(BIN)/python" -m compileall -q src
-	"$(BIN)/pytest" --numprocesses 2 --dist loadgroup
+	"$(BIN)/pytest" --numprocesses 2 --dist loadgroup --skip-long
+
+test-long: setup
+	"$(BIN)/pytest" --numprocesses 2 --dist loadgroup -m long
 
 # NANOGPT is a checkout of karpathy/nanoGPT, with data/shakespeare_char prepared.
 bench: export PATH := $(BIN):$(PATH)

@@ -12,6 +12,21 @@ import pytest
 
 BIN = Path(sys.executable).parent
 JOBS = Path(__file__).parent / "jobs"
+LONG = {"evolve", "faults", "functions", "learning", "profile", "real_model", "scores", "serving", "sharded", "slurm"}
+LONG |= {"models", "stacks"}
+"""The files whose slow tests are left to `make test-long`. Each launch of a job pays seconds to import torch."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--skip-long", action="store_true", help="leave the long tests to `make test-long`")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and item.path.stem.removeprefix("test_") in LONG:
+            item.add_marker(pytest.mark.long)
+            item.add_marker(pytest.mark.skipif(config.getoption("--skip-long"), reason="`make test-long` runs it"))
 
 
 @dataclass
