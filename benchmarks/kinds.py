@@ -17,7 +17,7 @@ TRAIN = "python train.py --seed {seed}"
 with tempfile.NamedTemporaryFile("w") as held_out:
     held_out.write(inspect.getdoc(textwrap.TextWrapper) + inspect.getdoc(tempfile))  # prose that is not in its training
     held_out.flush()
-    bits = ["--held-out", held_out.name, "--predictor", "model.py:load", "--run-time", "7s", "--seeds", "5"]
+    bits = ["--held-out", held_out.name, "--predictor", "model.py:load", "--run-time", "12s", "--seeds", "5"]
     runs = {
         "attention": (
             "optimize",

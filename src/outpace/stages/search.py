@@ -20,7 +20,7 @@ from outpace.verify.verdict import within
 from outpace.workloads.context import Context
 from outpace.workloads.seam import Workload
 
-_OUT_OF_TIME = "The time ran out with candidates untried. `--resume` goes on from here."
+_OUT_OF_TIME = "Too little time was left to try and confirm another candidate. `--resume` goes on from here."
 
 
 def search(context: Context, workload: Workload, diagnosis: Diagnosis, model: Model | None = None) -> Outcome:

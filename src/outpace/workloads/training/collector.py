@@ -16,7 +16,7 @@ from outpace.run.place import Place
 from outpace.run.spawn import Mode
 from outpace.units import parse_seconds
 from outpace.verify import timing
-from outpace.verify.evidence import Audit, Pair, Tests, Timed
+from outpace.verify.evidence import Audit, Machine, Pair, Tests, Timed
 from outpace.workloads.context import Context
 from outpace.workloads.pairing import candidate_goes_first
 from outpace.workloads.training import audits
@@ -128,7 +128,9 @@ class Collector:
 
     def pair_of_baselines(self) -> Exhibit:
         def launch() -> Pair:
-            return self._pair(Pairing(self._place, self._limits, self.plan), self._baseline, False)
+            # This pair measures start-up too, which a neighbour slows unless each process has a core.
+            together = 2 * self._machine.ranks <= self._machine.cores
+            return self._pair(Pairing(self._place, self._limits, self.plan, None, together), self._baseline, False)
 
         return self._once("pair", "doctor", "doctor", "timing the baseline against itself", launch)
 
@@ -171,17 +173,21 @@ class Collector:
         return self._once("pair", key, "confirmation", activity, lambda: self._pair(pairing, candidate, first))
 
     @cached_property
-    def _on_cpu(self) -> bool:
+    def _machine(self) -> Machine:
         machine = self.archive.read(self.audit(self._baseline), Audit).machine
-        return machine is not None and machine.device == "cpu"
+        assert machine is not None
+        return machine
+
+    @property
+    def _on_cpu(self) -> bool:
+        return self._machine.device == "cpu"
 
     @cached_property
     def _interleaves(self) -> bool:
         """On an accelerator, freezing would force waits and hide overlap."""
         earlier = self._context.run.get("pair", Pair, "doctor")
         audit = self.archive.read(self.audit(self._baseline), Audit)
-        assert audit.machine is not None
-        fits = 3 * audit.peak_bytes * audit.machine.ranks < psutil.virtual_memory().available
+        fits = 3 * audit.peak_bytes * self._machine.ranks < psutil.virtual_memory().available
         return self._on_cpu and fits and self._context.places.is_local and (earlier is None or earlier.interleaved)
 
     def _pair(self, pairing: Pairing, candidate: Variant, candidate_first: bool) -> Pair:
