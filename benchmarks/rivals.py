@@ -19,7 +19,8 @@ from outpace.stages.doctor import doctor
 from outpace.stages.menu import Menu
 from outpace.stages.optimize import latest
 
-FINALISTS, REPEATS_TO_GIVE_UP, JUDGING_SECONDS = 4, 200, 600
+FINALISTS, REPEATS_TO_GIVE_UP, SECONDS = 4, 200, float(sys.argv[1])
+JUDGING_SECONDS = max(300, SECONDS)
 
 
 def judged(context, workload, candidate):
@@ -41,10 +42,10 @@ def compiled(context, workload, menu):
     return {"why": "no place for it"}
 
 
-def searched(context, workload, menu, seconds):
+def searched(context, workload, menu):
     dimensions = [dimension for dimension in menu.dimensions if dimension.name in menu.job.settings]
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(n_startup_trials=4, seed=0))
-    context.deadline, speeds = clock.now() + seconds, {(): 1.0}
+    context.deadline, speeds = clock.now() + SECONDS, {(): 1.0}
     while context.seconds_left > 0 and len(study.trials) < len(speeds) + REPEATS_TO_GIVE_UP:
         trial = study.ask()
         indexes = [trial.suggest_categorical(d.name, range(len(d.values))) for d in dimensions]
@@ -67,6 +68,6 @@ with session_in(Path.cwd()) as session:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     context = latest(session, {})
     (workload, diagnosis), menu = doctor(context), Menu.of(session.project, context.run)
-    results = {"optuna": searched(context, workload, menu, float(sys.argv[1]))}
+    results = {"optuna": searched(context, workload, menu)}
     results |= {"compile": compiled(context, workload, menu), "mfu": diagnosis.mfu}
 print(json.dumps(results))
