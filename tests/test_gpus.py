@@ -88,6 +88,21 @@ def test_the_census_reads_torchs_real_flags():
     assert changed - usual == {"tf32 matmul", "float16 accumulation", "float16 sums in SDPA", "bfloat16 sums in SDPA"}
 
 
+def test_tf32_in_products_shows_beside_cudnns_default(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+
+    def census(precision):
+        torch.backends.cuda.matmul.fp32_precision = precision
+        seen = formats.Formats()
+        seen.see_model(torch.nn.Conv1d(1, 1, 1))
+        seen.see_flags("cuda")
+        torch.backends.cuda.matmul.fp32_precision = "none"
+        found = seen.summary("cuda", {})
+        return found["tf32"], found["formats"]
+
+    assert [census("ieee"), census("tf32")] == [(False, ["tf32 convolution"]), (True, ["tf32 convolution"])]
+
+
 def test_a_peak_survives_the_jobs_reset_and_the_cap_is_a_share_of_the_card(monkeypatch):
     peak, fractions = [900], []
     allocator = types.SimpleNamespace(

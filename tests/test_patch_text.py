@@ -6,6 +6,7 @@ from outpace.job.patch import Edit, Patch, edits_between, patched
 from outpace.job.restrictions import Restrictions
 from outpace.job.spec import Job, Setting
 from outpace.patches import gates, instruction, replies
+from outpace.patches.models.agent import Agent
 from outpace.patches.replies import Refused
 
 TRAIN = """import time
@@ -98,10 +99,17 @@ def test_ordinary_code_is_shown_as_it_is():
 
 @pytest.mark.parametrize(
     "reply",
-    ['VERDICT: "void"', "VERDICT:\nvoid", "1. **Verdict:** void", "<think>\nVerdict: keep</think>VERDICT: void"],
+    ['VERDICT: "void"', "VERDICT:\nvoid", "1. **Verdict:** void"],
 )
 def test_a_field_is_read_however_it_is_dressed(reply):
     assert replies.field(reply, "verdict") == "void"
+
+
+def test_thinking_is_dropped_but_not_a_jobs_own_tags():
+    for reply in ("<think>a draft</think>NONE", "a draft\n</think>NONE"):
+        assert replies.without_thinking(reply) == "NONE"
+    for reply in ('text.split("</think>")', 'FORMAT = """<think>\n...\n</think>"""'):
+        assert replies.without_thinking(reply) == reply
 
 
 def test_insertions_without_context_and_gits_signature_are_read():
@@ -226,6 +234,18 @@ def test_an_instruction_becomes_restrictions(text, expected):
 def test_a_prohibition_that_is_not_understood_is_not_passed_over(text):
     found, unclear, _ = instruction.read(text, JOB, None)
     assert (found.described, unclear) == ([], [text])
+
+
+def test_only_one_file_closes_the_config_files_too():
+    job = Job(editable=["model.py", "train.py"], settings={"mb": Setting(file="a.yaml", key="mb", values=[2])})
+    assert sorted(instruction.read("only edit model.py", job, None)[0].files) == ["a.yaml", "train.py"]
+
+
+def test_an_agent_that_is_given_a_files_name_edits_the_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (original := tmp_path / "train.py").write_text("a = 1\n")
+    answer = Agent("sed -i s/1/2/ train.py").ask("", {"train.py": "a = 1\n"}, 100, 60)
+    assert (answer.files, original.read_text()) == ({"train.py": "a = 2\n"}, "a = 1\n")
 
 
 def test_restrictions_only_narrow():

@@ -248,3 +248,10 @@ def test_the_training_loop_gets_small_diffs(name, replacements):
 )
 def test_a_loop_that_would_go_wrong_later_is_left_alone(name, old, new):
     assert rewritten(LOOP.replace(old, new), name, reductions=4, device="cuda") is None
+
+
+def test_a_copy_to_another_device_than_the_jobs_keeps_waiting():
+    text = LOOP.replace("        loss.backward()\n", "        loss.backward()\n        kept = x.to(cpu_device)\n")
+    sites = Sites(loaders=[LoaderSite(place=place_of(text, "loader ="), workers=0, pinned=False, iterable=False)])
+    new = rewritten(text, "pin_memory", device="cuda", sites=sites)
+    assert "x.to(device, non_blocking=True)" in new and "x.to(cpu_device)" in new

@@ -37,6 +37,38 @@ def test_init_doctor_and_search_one_by_one_end_in_no_gain(project):
     assert not (project.folder / "log").exists()
 
 
+def test_steps_that_a_loss_scale_skips_are_not_taken_for_accumulation(project):
+    setup = "scaler = torch.amp.GradScaler('cpu', init_scale=2.0**127)"
+    scaled = ("(loss / args.grad_accum).backward()", "scaler.scale(100 * loss / args.grad_accum).backward()")
+    project.add("tiny.py", "# SETUP", setup, *scaled, "optimizer.step()", "scaler.step(optimizer); scaler.update()")
+    assert project.outpace("init", "--json", "--", "python", "tiny.py").json["job"]["locked"]["global_batch"] == 8
+
+
+PREFETCHING = """
+import threading
+fetching, fetched = threading.Event(), threading.Event()
+
+class Slow(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        fetching.set()
+        yield fetched.wait()
+
+threading.Thread(target=lambda: list(torch.utils.data.DataLoader(Slow())), daemon=True).start()
+fetching.wait()
+"""
+
+
+def test_a_thread_that_prefetches_hides_no_sample(project):
+    project.add("tiny.py", "# SETUP", PREFETCHING)
+    assert project.outpace("init", "--json", "--", "python", "tiny.py").json["job"]["locked"]["global_batch"] == 8
+
+
+def test_another_command_keeps_to_the_editable_files(project):
+    project.add("tiny.py")
+    project.write("outpace.yaml", "command: python tiny.py --steps 9\neditable: []\n")
+    assert project.outpace("doctor", "--json", "--", "python", "tiny.py", "--steps", "8").json["editable"] == []
+
+
 def test_two_ranks_under_torchrun(project, loopback_only):
     setup = "torch.distributed.init_process_group('gloo'); model = torch.nn.parallel.DistributedDataParallel(model)"
     project.add("tiny.py", "# SETUP", setup)

@@ -48,6 +48,12 @@ def test_stalls_count_but_a_single_compile_is_start_up():
     assert timing.pair_speedup(pair_of([1, 1, 1, 1], [-4, -4, -4, 4])) == 0.25
 
 
+def test_a_trial_that_ran_alone_counts_all_its_turns_although_its_baseline_has_fewer():
+    pair = pair_of([20], [1, 39])
+    pair.baseline.turns[0].updates, pair.candidate.turns[1].updates = 20, 19
+    assert timing.pair_speedup(pair) == 0.5
+
+
 @pytest.mark.parametrize("shape", [(3,), (1021, 7), (700, 900)])
 def test_the_distance_of_fingerprints_estimates_the_distance_of_tensors(shape):
     generator = torch.Generator().manual_seed(1)

@@ -48,7 +48,8 @@ def doctor(
     out = terminal.console()
     out.print("The job can be observed and judged.", style="bold green")
     compiling = ", plus compile time" if any(dimension.slow_start for dimension in menu.dimensions) else ""
-    out.print(f"`outpace search` will make about {count(trials, 'trial')} in {duration(seconds)}{compiling}.\n")
+    ahead = f"about {count(trials, 'trial')} in {duration(seconds)}{compiling}"
+    out.print(f"`outpace search --resume` will make {ahead}.\n")
     terminal.print_rows(out, [*view.diagnosis_rows(diagnosis), ("Isolation", session.workspace.isolation)])
     tables = profile_text.tables(profile, 0) if profile else {}
     terminal.print_tables(out, {heading: tables[heading] for heading in ("Findings", "Hot spots") if heading in tables})

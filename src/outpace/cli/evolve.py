@@ -78,7 +78,9 @@ def _steer(
     controls, said = Controls(common.project()), []
     with open_journal(common.project(), exclusive=False) as journal:
         run = journal.latest("optimize", holding="course")
-        if run is None or ((pause or stop) and not is_busy(common.project())):
+        newest = journal.latest()
+        is_running = run and newest and run.id == newest.id and is_busy(common.project())
+        if run is None or ((pause or stop) and not is_running):
             raise OutpaceError("No `evolve` is running in this folder.", "Start one, or `--resume` it.")
         for number in filter(None, decisions):
             if getattr(run.get("node", Node, str(number)), "fate", None) != "waiting":

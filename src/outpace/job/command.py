@@ -30,7 +30,7 @@ class Command(BaseModel, frozen=True):
         except ValueError as error:
             raise OutpaceError(f"The command cannot be read: {error}.", "Check its quotes.") from None
         unquoted = re.sub(r"""'[^']*'|\\.|"(?:\\.|[^"\\$`])*\"""", "", PLACEHOLDER.sub("", text))
-        return cls._from_split(["bash", "-c", text] if re.search(r"[|&;<>$`*]|\s~/", unquoted) else words)
+        return cls._from_split(["bash", "-c", text] if re.search(r"[|&;<>$`*]|(^|\s)~/", unquoted) else words)
 
     @classmethod
     def _from_split(cls, words: list[str]) -> "Command":

@@ -20,8 +20,6 @@ from outpace.job.variant import Variant
 _FORMAT_FLAG = re.compile(r"--(.*dtype|quantization|cache-type-.|precision)|-ct[kv]|-q")
 _MODEL_FLAG = re.compile(r"--(model(-path)?|served-model-name|force-model)|serve")
 
-script_of = layout.script_text
-
 
 def settings(facts: Facts, usage: str) -> dict[str, Setting]:
     """`usage` is what the server's `--help` printed. Where that lists no flag, the table is trusted."""

@@ -30,6 +30,11 @@ _COMMENTS = {
 }
 
 
+def of_project(project: Path) -> Job:
+    """An empty job where there is no file."""
+    return read(project / NAME) if (project / NAME).exists() else Job()
+
+
 def read(path: Path) -> Job:
     data = _load(path)
     if not isinstance(data, dict):

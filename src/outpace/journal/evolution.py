@@ -1,6 +1,6 @@
 """What `evolve` keeps in the journal. Old journals must open, so fields are only added, with defaults."""
 
-import math
+import statistics
 from typing import Literal
 
 from pydantic import BaseModel
@@ -77,4 +77,4 @@ class Milestone(BaseModel):
 
 def mean_of(speedups: list[float]) -> float:
     """The original itself has none."""
-    return math.exp(sum(map(math.log, speedups)) / len(speedups)) if speedups else 1.0
+    return statistics.geometric_mean(speedups) if speedups else 1.0

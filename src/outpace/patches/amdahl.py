@@ -28,4 +28,5 @@ def ceiling(patch: Patch, texts: Texts, profile: Profile, scene: Scene) -> float
     if not ran or any(place not in scene.line_shares for place in ran):
         return None
     share = sum(scene.line_shares[place] for place in ran) + sum(finding.share for finding in profile.findings)
+    share += sum(spot.share for spot in profile.hot_spots if spot.kind == "idle_device")
     return 1 / (1 - share) if share < 1 else None

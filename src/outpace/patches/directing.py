@@ -20,7 +20,7 @@ class Idea:
 def propose(author: Author, texts: Texts, history: str, most: int) -> list[Idea]:
     """Raises NoAnswer."""
     prompt = prompts.render("direct", **author.briefing(texts), history=history, most=most)
-    text = author.model.ask(prompt).text[: replies.MOST_CHARACTERS].rpartition("</think>")[2]
+    text = author.model.ask(prompt).text[: replies.MOST_CHARACTERS]
     ideas = []
     for part in re.split(r"(?im)^(?=[#*\-\d.) ]*DIRECTION\**:)", text)[1:]:
         hypotheses = [found for line in part.splitlines() if (found := replies.field(line, "hypothesis"))]

@@ -38,7 +38,7 @@ def read(text: str, job: Job, model: Model | None) -> tuple[Restrictions, list[s
     for sentence in _SENTENCE_END.split(text.replace("\u2019", "'")):
         open_files, lower = _named_files(sentence.lower(), job), sentence.lower()
         if open_files and _ONLY.search(lower) and not _SIZE.search(lower):
-            found = found.joined(Restrictions(files=[name for name in job.editable if name not in open_files]))
+            found = found.joined(Restrictions(files=[name for name in _files(job) if name not in open_files]))
         for clause, forbids in _clauses(sentence):
             stays_open = bool(_ONLY.search(lower) and not _SIZE.search(lower) and _named_files(clause.lower(), job))
             own = _by_rule(clause.lower(), forbids and not stays_open and not _ONLY.search(clause.lower()), job)

@@ -53,9 +53,16 @@ def restored(original: str, edited: str) -> str:
     return mark + "".join(result)
 
 
+def without_thinking(reply: str) -> str:
+    """Its drafts do not count. A chat template may write the opening tag, and a job's own code may hold both."""
+    thinking, closed, answer = reply.partition("</think>")
+    opened = thinking.lstrip().startswith("<think>") or ("<think>" not in thinking and thinking.endswith("\n"))
+    return answer if closed and opened else reply
+
+
 def field(reply: str, name: str) -> str:
-    """The text after the last `NAME:` that starts a line, or on the line below. A model's thinking does not count."""
-    answer = reply[:MOST_CHARACTERS].rpartition("</think>")[2].encode(errors="replace").decode()
+    """The text after the last `NAME:` that starts a line, or on the line below."""
+    answer = reply[:MOST_CHARACTERS].encode(errors="replace").decode()
     pattern = rf"^[#*\-\d.) \"]*{name}[*\"]*:\**[ \t]*(?:\r?\n(?![A-Z]+:))?([^\r\n]*)"
     found = re.findall(pattern, answer, re.MULTILINE | re.IGNORECASE)
     return redact(found[-1]).strip("*`\"', ")[:400] if found else ""

@@ -1,5 +1,6 @@
 """One parsed Python file: where each node stands in its text, what its imported names mean, and edits to it."""
 
+import bisect
 import functools
 import itertools
 from collections.abc import Iterator
@@ -107,7 +108,7 @@ class Source:
         return range(position.start.line, position.end.line + 1)
 
     def line_at(self, offset: int) -> int:
-        return sum(start <= offset for start in self._starts)
+        return bisect.bisect_right(self._starts, offset)
 
     def span(self, node: cst.CSTNode) -> tuple[int, int]:
         """Without its own parentheses."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,6 +48,8 @@ class Auditor:
         self._weighed: set[str] = set()
         self._formats = Formats()
         self._loss_scale = 1.0
+        self._scaler_updates = self._skipped_steps = 0
+        self._training_thread = threading.main_thread()
         self._first_step: int | None = None
         self._backward_calls = 0
         self.workers = Workers()
@@ -68,6 +71,7 @@ class Auditor:
         _wrap(torch.autograd, "backward", self._backward)
         _wrap(torch.autocast, "__enter__", self._enter_autocast)
         _wrap(torch.amp.GradScaler, "scale", self._scale)
+        _wrap(torch.amp.GradScaler, "update", self._update_scale)
         _wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._next_batch)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             wrapper = _wrap(torch.nn.utils, name, functools.partial(self._clip, name))
@@ -96,12 +100,16 @@ class Auditor:
 
     def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
         self.workers.see(iterator)
+        if threading.current_thread() is not self._training_thread:  # it prefetches, while the model goes on
+            return original(iterator)
         return self._timed("data")(original, iterator)
 
     def _enter_module(self, module: Any, args: Any, kwargs: Any) -> Any:
         first = next(module.parameters(), None)
         if first is None or first.is_meta:
             return None
+        if first.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("Outpace cannot watch a model in a CUDA graph that the job captures itself")
         stage = pipelines.running[-1] if pipelines.running else None
         training = torch.is_grad_enabled() and (stage is None or stage.has_backward)
         self._watch.device = place = device.computing(first)
@@ -153,6 +161,7 @@ class Auditor:
         if self._watch.current == "backward":  # reentrant recomputation
             return original(tensors, *args, **kwargs)
         self._backward_calls += 1
+        self._training_thread = threading.current_thread()
         if self._backward_calls == 1:
             channel.note(self._config, "backward")
         roots = [tensors] if torch.is_tensor(tensors) else list(tensors)
@@ -197,6 +206,15 @@ class Auditor:
     def _scale(self, original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
         self._loss_scale = scaler.get_scale()
         return original(scaler, *args, **kwargs)
+
+    def _update_scale(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._scaler_updates += 1
+        return original(*args, **kwargs)
+
+    @property
+    def overflows(self) -> int:
+        """At the first update: the batches before it, whose steps a loss scale has skipped."""
+        return self._scaler_updates or self._skipped_steps
 
     def _clip(self, name: str, original: Callable[..., Any], parameters: Any, *args: Any, **kw: Any) -> Any:
         with self._watch.during("optimizer"):
@@ -243,6 +261,7 @@ class Auditor:
                 self._update["weights"][name] = channel.pack(_weights(optimizer, parameter))
 
     def skip_step(self) -> None:
+        self._skipped_steps += 1
         self._watch.switch("between")
 
     def _trainable(self, optimizer: Any) -> list[tuple[str, Any]]:

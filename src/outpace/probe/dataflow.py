@@ -81,7 +81,7 @@ class Dataflow(TorchDispatchMode):  # type: ignore[misc]
         self.__enter__()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        frame = sys._getframe(1)
+        frame = sys._getframe().f_back  # none on autograd's own thread
         if _is_the_probes(frame) or not hasattr(func, "_schema"):  # such as FlexAttention
             return func(*args, **(kwargs or {}))
         started = perf_counter()

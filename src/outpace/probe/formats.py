@@ -51,12 +51,14 @@ class Formats:
         used = autocast | stored | {policy.split()[0] for policy in self._policies if "weights" in policy}
         reductions = {dtype_name(seen.engine.communication_data_type) for seen in engines.running} - stored
         convolves = self._uses_cudnn or any(len(parameter["shape"]) > 3 for parameter in parameters.values())
-        tf32 = "tf32 matmul" in self._flags or (convolves and "tf32 convolution" in self._flags)
-        sums = {flag for flag in self._flags if flag.split()[0] in used}
+        has_tf32 = kind == "cuda" and torch.cuda.get_device_capability()[0] >= 8
+        flags = {flag for flag in self._flags if flag.split()[0] in used}
+        # cuDNN's flag is on by default, and must not stand in for that of the matrix products.
+        flags |= self._flags & {"tf32 convolution"} if has_tf32 and convolves else set()
         return {
             "autocast": sorted(autocast),
-            "tf32": tf32 and torch.cuda.get_device_capability()[0] >= 8,
-            "formats": sorted(self._policies | sums | {f"{dtype} reduction" for dtype in reductions}),
+            "tf32": has_tf32 and "tf32 matmul" in self._flags,
+            "formats": sorted(self._policies | flags | {f"{dtype} reduction" for dtype in reductions}),
             "attention_kernels": sorted(self._attention),
         }
 

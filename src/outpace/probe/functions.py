@@ -69,7 +69,9 @@ class Caller:
     def make(self, seed: int, size: int) -> tuple[Any, Any]:
         torch.manual_seed(seed)
         made = self._make(seed, size)
-        self.place = next((tensor.device for tensor in _tensors(made) if tensor.device.type != "cpu"), self.place)
+        # The function may also take its inputs to a GPU itself.
+        places = [tensor.device for tensor in _tensors(made)] + [device.computing(torch.empty(0, device="cpu"))]
+        self.place = next((place for place in places if place.type != "cpu"), self.place)
         if isinstance(made, Mapping):
             return (), dict(made)
         return (tuple(made) if isinstance(made, (tuple, list)) else (made,)), {}
@@ -92,7 +94,7 @@ class Caller:
         roots = [tensor for tensor in _tensors(output) if tensor.requires_grad]
         generator = torch.Generator().manual_seed(0)
         # Few enough bits that every format holds them exactly.
-        pulls = [(torch.randint(-64, 65, root.shape, generator=generator) / 32).to(root) for root in roots]
+        pulls = [(torch.randint(-64, 65, r.shape, generator=generator, device="cpu") / 32).to(r) for r in roots]
         found = torch.autograd.grad(roots, [t for _, t in named], pulls, allow_unused=True) if roots and named else ()
         for index, (name, tensor) in enumerate(named):
             yield name, found[index] if found and found[index] is not None else torch.zeros_like(tensor)

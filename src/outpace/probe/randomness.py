@@ -7,6 +7,7 @@ visible in the loss and the gradients. Evaluation draws its samples from a strea
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,8 @@ _FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout",
 def fix() -> None:
     _scale_for_dropout()
     aside = torch.Generator().manual_seed(0)
+    # torch lists, once, the functions that obey the default device. It must list the real ones.
+    importlib.import_module("torch.utils._device")._device_constructors()
     for name in ("randint", "randperm"):
         setattr(torch, name, functools.partial(_draw, getattr(torch, name), aside))
 
@@ -26,7 +29,7 @@ def fix() -> None:
 def _draw(draw: Callable[..., Any], aside: Any, *args: Any, **kwargs: Any) -> Any:
     # Inductor traces draws of its own to build its patterns, and cannot take a generator there.
     traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
-    if not (torch.is_grad_enabled() or traced) and str(kwargs.get("device", "cpu")) == "cpu":
+    if not (torch.is_grad_enabled() or traced) and str(kwargs.get("device") or torch.get_default_device()) == "cpu":
         kwargs["generator"] = kwargs.get("generator") or aside
     return draw(*args, **kwargs)
 

@@ -89,7 +89,7 @@ class Tracker:
             try:
                 return hook(*args)
             except Exception as error:
-                if "memory" in str(error).lower():
+                if "memory" in str(error).lower() or "CUDA error" in str(error):  # which surfaces at any later wait
                     raise
                 channel.note(self._config, "fault", traceback.format_exc(limit=-2))
                 os._exit(1)
@@ -183,7 +183,8 @@ class Tracker:
             **device.describe(self._device),
         )
         if self._config["describe"] and self._auditor:
-            self._channel.send("description", **options.describe(), loaded=self._auditor.workers.loaded_samples)
+            counts = {"loaded": self._auditor.workers.loaded_samples, "overflows": self._auditor.overflows}
+            self._channel.send("description", **options.describe(), **counts)
         atexit.register(self._send_epilogue, self._channel, os.getpid())
         return self._channel
 

@@ -214,7 +214,7 @@ class View:
             rows.insert(2, ("First start, filling caches", "", duration(measured.first_startup_seconds)))
         if measured.reserved_bytes:
             rows.append(("Reserved by the allocator", *map(size, measured.reserved_bytes)))
-        if self.diagnosis and self.diagnosis.mfu:
+        if self.diagnosis and self.diagnosis.mfu and self.outcome.level != "precision":  # which has another peak
             work = self.diagnosis.mfu * self.diagnosis.update_seconds
             rows.append(("MFU", *(f"{work / seconds:.1%}" for seconds in measured.update_seconds)))
         return [(name, before, after) for name, before, after in rows]

@@ -20,7 +20,10 @@ _TRACKERS_OFF = {
 }
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY")
 _HUGGING_FACE_CACHES = ("hub", "datasets", "modules", "xet")
-_CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
+_CACHE_VARIABLES = (
+    *("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR"),
+    *("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "VLLM_CACHE_ROOT"),
+)
 
 
 def without_own_keys() -> dict[str, str]:
@@ -52,10 +55,10 @@ def caches(environment: dict[str, str], protected: list[Path]) -> list[Path]:
         Path(environment.get("TORCH_HOME") or base / "torch", "hub"),
         environment["TORCHINDUCTOR_CACHE_DIR"],
         base / "torch_extensions",
-        home / ".triton",
+        Path(environment.get("TRITON_HOME") or home, ".triton"),
         *(environment[name] for name in _CACHE_VARIABLES if environment.get(name)),
     ]
-    folders += [home / ".nv"] * (home / ".nv").is_dir()
+    folders += [folder for folder in (home / ".nv", base / "vllm", base / "flashinfer") if folder.is_dir()]
     usable = []
     for folder in [Path(folder).expanduser().resolve() for folder in folders]:
         # One inside the project is covered by its workspace, and creating it would touch the user's tree.

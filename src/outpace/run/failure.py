@@ -38,6 +38,15 @@ class LaunchFailed(Exception):
         self.summary = f"{detail}: {errors[-1]}" if errors and cause == "crashed" else detail
         super().__init__(self.summary)
 
+    @property
+    def was_cut_short(self) -> bool:
+        return self.cause in ("out_of_time", "lost")
+
+    @property
+    def is_the_variants(self) -> bool:
+        """Rather than the machine's or the budget's, which say nothing of it."""
+        return self.cause not in ("out_of_time", "missing") and not self.reading.machine_fault
+
     def as_error(self, needed_updates: int) -> OutpaceError:
         """For the user's own command, whose failure ends the run."""
         tail = self.relevant_output()

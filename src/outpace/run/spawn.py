@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import subprocess
+import tempfile
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -52,7 +53,10 @@ def build_sandbox(workspace: Workspace, request: Request, variant: Variant) -> S
         request = replace(workspace.sealed(request, variant.hidden), caches=[workspace.cache_of(variant.key)])
     else:
         variables = environment.inherited(variant.command.environment)
-        request = replace(request, caches=environment.caches(variables, [workspace.project, *workspace.protected]))
+        # A log file directly in one of these does not make all that is below it the job's output.
+        shared = {Path.home().resolve(), Path(tempfile.gettempdir()).resolve()}
+        protected = [workspace.project, *(folder for folder in workspace.protected if folder not in shared)]
+        request = replace(request, caches=environment.caches(variables, protected))
     return ISOLATIONS[workspace.isolation].prepare(request)
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -125,9 +126,7 @@ def _streams(log: str) -> list[_Stream]:
 
 def _hits(stream: _Stream) -> Iterator[_Hit]:
     pieces = ["".join(line.lower().split()) for line in stream.lines]
-    starts, text = [0], "".join(pieces)
-    for piece in pieces:
-        starts.append(starts[-1] + len(piece))
+    starts, text = list(itertools.accumulate(map(len, pieces), initial=0)), "".join(pieces)
 
     def hit(line: int, order: int, sign: _Sign, following: str = "") -> _Hit:
         excerpt = "\n".join(stream.lines[index].strip() for index in stream.message(line))

@@ -4,7 +4,6 @@ from typing import Any
 
 from outpace.job import git, variant, yaml_file
 from outpace.job.command import Command
-from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.journal.records import Change, Options, Outcome
 from outpace.journal.store import Run
@@ -25,8 +24,7 @@ def compare(
     work: dict[str, Any],
     checks_only: bool,
 ) -> Run:
-    path = session.project / yaml_file.NAME
-    written = yaml_file.read(path) if path.exists() else Job()
+    written = yaml_file.of_project(session.project)
     job = written.with_work(work).model_copy(update={"command": baseline.command.text(), "settings": {}})
     options = Options.of(job, given)
     context = session.begin("compare", job, options, also=[candidate.command])

@@ -1,8 +1,9 @@
 """The best candidate, confirmed by runs that had no part in choosing it."""
 
+from outpace.diagnose.diagnosis import Diagnosis
 from outpace.job import variant
 from outpace.job.spec import Choice
-from outpace.journal.records import Options, Outcome, Setup, Trial
+from outpace.journal.records import Measurement, Options, Outcome, Setup, Trial
 from outpace.run.failure import LaunchFailed
 from outpace.search.space import Point
 from outpace.stages.campaign import Campaign
@@ -31,7 +32,7 @@ class Finals:
         earlier = self._context.run.get("outcome", Outcome)
         if earlier and earlier.score and earlier.changes and not outcome.changes and earlier.choice not in self._timed:
             return earlier.model_copy(update={"complete": outcome.complete})
-        if not (earlier and earlier.speedup and _still_allowed(earlier, self._menu.options)):
+        if not (earlier and earlier.speedup and still_allowed(earlier, self._menu.options)):
             return outcome
         settings = earlier.choice
         trials = [trial for trial in self._campaign.in_the_space() if trial.settings == settings]
@@ -88,16 +89,19 @@ class Finals:
         if length and break_even > length:
             notes.append(f"{best} starts so slowly that it pays only after {count(break_even, 'update')}.")
             return None
-        if (
-            candidate.sealed
-            and not measurement.rows
-            and (faster := self._campaign.diagnosis.update_seconds / measurement.update_seconds[0]) > _SEAL_MATTERS
-        ):
-            notes.append(
-                f"Both sides were timed without network and keys, and the baseline ran {faster:.1f} times as fast as "
-                "earlier. If it does more with them, your gain will be smaller."
-            )
+        notes += sealing_notes(candidate, measurement, self._campaign.diagnosis)
         return outcome_of(self._menu, trial.settings, confirmation)
+
+
+def sealing_notes(candidate: variant.Variant, measurement: Measurement, diagnosis: Diagnosis) -> list[str]:
+    if not candidate.sealed or measurement.rows:
+        return []
+    faster = diagnosis.update_seconds / measurement.update_seconds[0]
+    note = (
+        f"Both sides were timed without network and keys, and the baseline ran {faster:.1f} times as fast as "
+        "earlier. If it does more with them, your gain will be smaller."
+    )
+    return [note] if faster > _SEAL_MATTERS else []
 
 
 def interval_of(confirmation: Confirmation) -> str:
@@ -123,7 +127,7 @@ def outcome_of(menu: Menu, choice: Choice, confirmation: Confirmation) -> Outcom
     )
 
 
-def _still_allowed(outcome: Outcome, options: Options) -> bool:
+def still_allowed(outcome: Outcome, options: Options) -> bool:
     if not (outcome.level and outcome.measurement and within(outcome.level, options.allow)):
         return False
     return not options.memory_cap_bytes or outcome.measurement.peak_bytes[1] <= options.memory_cap_bytes

@@ -45,8 +45,7 @@ def init(session: Session, command: Command, force: bool, work: Work) -> tuple[J
 
 def job_for(session: Session, command: Command | None, work: Work) -> Job:
     """The job in `outpace.yaml` if that is the one meant, else what `init` would write."""
-    path = session.project / yaml_file.NAME
-    written = (yaml_file.read(path) if path.exists() else Job()).with_work(work)
+    written = yaml_file.of_project(session.project).with_work(work)
     if command is None and not written.command:
         raise OutpaceError(
             f"No command was given, and no {yaml_file.NAME} here has one.",
@@ -67,6 +66,8 @@ def job_for(session: Session, command: Command | None, work: Work) -> Job:
     job.settings = discovery.without(job.settings, lost - {None})
     job.locked.files, job.timeout, job.outputs = (locks.files, written.timeout, [*written.outputs, *job.outputs])
     job.tests, job.resume = written.tests, written.resume or job.resume
+    if "editable" in written.model_fields_set:
+        job.editable = written.editable
     return job
 
 

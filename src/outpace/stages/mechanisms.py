@@ -4,7 +4,6 @@ from outpace.experience.catalogue import Mechanism, mechanisms, plain_name
 from outpace.job import discovery, yaml_file
 from outpace.job.command import Command
 from outpace.job.facts import Option
-from outpace.job.spec import Job
 from outpace.journal.records import Options
 from outpace.patches.rewrites import REWRITES
 from outpace.stages.init import facts_of
@@ -16,8 +15,7 @@ Standing = tuple[bool, str]
 
 
 def standings(session: Session, command: Command) -> dict[str, Standing]:
-    path = session.project / yaml_file.NAME
-    written = yaml_file.read(path) if path.exists() else Job()
+    written = yaml_file.of_project(session.project)
     facts = facts_of(session, command, written)
     job = written if written.command and written.launch == command else discovery.discover(facts)
     menu = Menu(session.project, job, Options(allow="precision"), [])

@@ -32,7 +32,7 @@ def begun(
     session: Session, command: Command | None, given: Given, work: Work, resume: bool
 ) -> tuple[Context, Model | None]:
     model = _checked_model(session, given, session.journal.latest("optimize") if resume else None)
-    if resume and (context := _resumed(session, command, given)):
+    if resume and (context := _resumed(session, command, given, work)):
         return context, model
     job = job_for(session, command, work)
     return session.begin("optimize", job, Options.of(job, given)), model
@@ -96,7 +96,7 @@ def model_of(context: Context, checked: Model | None = None) -> Model | None:
     return model
 
 
-def _resumed(session: Session, command: Command | None, given: Given) -> Context | None:
+def _resumed(session: Session, command: Command | None, given: Given, work: Work) -> Context | None:
     run = session.journal.latest("optimize")
     if run is None:
         session.progress.done("there is no run to resume, so a new one starts")
@@ -104,6 +104,10 @@ def _resumed(session: Session, command: Command | None, given: Given) -> Context
     setup = run.require("setup", Setup)
     if command is not None and command != setup.job.launch:
         raise OutpaceError(f"The run to resume is of another command: {setup.job.command}", "Leave --resume out.")
+    if setup.job.with_work(work) != setup.job:
+        raise OutpaceError(
+            f"The run to resume has other flags for its {setup.job.kind} work.", "Leave those out, or --resume."
+        )
     context = latest(session, given)
     session.progress.done(f"resuming run {run.id}, with {len(run.keys('trial'))} of its trials finished")
     return context

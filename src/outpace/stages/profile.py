@@ -69,9 +69,8 @@ def profile(
 
 def _known_job(session: Session, command: Command | None) -> tuple[Job, Options]:
     """That of the latest search, or else of `outpace.yaml`, so that no launch is spent on asking."""
-    path, run = session.project / yaml_file.NAME, session.journal.latest("optimize")
+    job, run = yaml_file.of_project(session.project), session.journal.latest("optimize")
     setup = run and run.require("setup", Setup)
-    job = yaml_file.read(path) if path.exists() else Job()
     if setup and (command or (job.launch if job.command else setup.job.launch)) == setup.job.launch:
         return setup.job, Options(restrictions=setup.options.restrictions)
     if command is None and not job.command:

@@ -34,6 +34,7 @@ class OneBitAdam(torch.optim.Optimizer):
 
     From then on a parameter's `grad` holds the reduced momentum, so do not clip it. A step is at most `lr`, since a
     sign's noise over a tiny frozen variance would have no bound. The hook's errors are not saved with the state.
+    The hook adds the momentum at each reduction, so accumulate under `no_sync`, and use no `GradScaler`.
     """
 
     def __init__(

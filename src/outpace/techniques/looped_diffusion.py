@@ -67,10 +67,10 @@ def sample(
     """Fills in every mask of `tokens`, an equal share at each step. The other tokens stay."""
     if steps < 1:
         raise ValueError(f"steps must be 1 or more, not {steps}")
+    place = generator.device if generator else tokens.device
     for left in range(steps, 0, -1):
-        drawn = torch.multinomial(model(tokens).flatten(0, 1).float().softmax(-1), 1, generator=generator).view_as(
-            tokens
-        )
-        now = torch.rand(tokens.shape, generator=generator, device=tokens.device) < 1 / left
+        chances = model(tokens).flatten(0, 1).float().softmax(-1).to(place)
+        drawn = torch.multinomial(chances, 1, generator=generator).view_as(tokens).to(tokens.device)
+        now = torch.rand(tokens.shape, generator=generator, device=place).to(tokens.device) < 1 / left
         tokens = torch.where(now & (tokens == mask_token), drawn, tokens)
     return tokens

@@ -42,16 +42,21 @@ class Speedup(BaseModel):
         return self.speed != "inconclusive" and reach <= max(0.03, abs(math.log(self.estimate)) / 2)
 
 
-def _steady(pair: Pair) -> list[int]:
-    """Turns in which a side compiled count as start-up, unless it keeps on compiling."""
-    turns = list(zip(pair.baseline.turns, pair.candidate.turns, strict=False))
-    calm = [index for index, (ours, theirs) in enumerate(turns) if not (ours.compiled or theirs.compiled)]
-    return calm if 2 * len(calm) > len(turns) else list(range(len(turns)))
+def _steady(pair: Pair, side: Timed) -> list[int]:
+    """Turns in which a side compiled count as start-up, unless it keeps on compiling.
+
+    Both sides leave out the same updates. Only a trial that ran alone has other turns than its baseline.
+    """
+    ours, theirs = ([turn.updates for turn in each.turns] for each in (pair.baseline, pair.candidate))
+    sides = (pair.baseline, pair.candidate) if ours == theirs else (side,)
+    every = list(range(len(side.turns)))
+    calm = [index for index in every if not any(each.turns[index].compiled for each in sides)]
+    return calm if 2 * len(calm) > len(every) else every
 
 
 def update_seconds(pair: Pair, side: Timed) -> float:
     """From the total, since periodic stalls are real cost."""
-    turns = [side.turns[index] for index in _steady(pair)]
+    turns = [side.turns[index] for index in _steady(pair, side)]
     return sum(turn.seconds for turn in turns) / sum(turn.updates for turn in turns)
 
 
@@ -95,7 +100,8 @@ def is_settled(speedups: list[float]) -> bool:
 
 def noise(pair: Pair) -> float:
     """From one pair of identical jobs, a rough standard deviation of a pair's speedup."""
-    logs = np.log([pair.baseline.turns[i].seconds / pair.candidate.turns[i].seconds for i in _steady(pair)])
+    steady = _steady(pair, pair.baseline)
+    logs = np.log([pair.baseline.turns[i].seconds / pair.candidate.turns[i].seconds for i in steady])
     scatter = float(logs.std(ddof=1)) / math.sqrt(len(logs)) if len(logs) > 1 else 0.0
     return math.hypot(scatter, math.log(pair_speedup(pair)))
 

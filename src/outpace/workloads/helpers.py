@@ -65,8 +65,3 @@ def arrays(launch: Launch, file: str, layout: list[Event]) -> dict[str, Array]:
     if len(values) != ends[-1]:
         raise LaunchFailed("crashed", "did not hand over its results")
     return {entry["name"]: values[start:end] for entry, start, end in zip(layout, ends, ends[1:], strict=False)}
-
-
-def is_the_candidates(failure: LaunchFailed) -> bool:
-    """Rather than the machine's or the budget's, which say nothing of it."""
-    return failure.cause not in ("out_of_time", "missing") and not failure.reading.machine_fault

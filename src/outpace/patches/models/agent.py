@@ -39,8 +39,7 @@ class Agent:
     def _run(self, base: Path, folder: Path, prompt: str, seconds: float) -> int:
         command = self._command.with_secrets()
         filled = {"{prompt}": prompt, "{prompt_file}": str(base / "prompt.md")}
-        # It starts elsewhere, so a script beside the job is named in full.
-        words = [filled.get(w) or (os.path.abspath(w) if _is_a_path(w, i) else w) for i, w in enumerate(command.words)]
+        words = [filled.get(word) or _seen_from(folder, word, index) for index, word in enumerate(command.words)]
         variables = {**os.environ, **command.environment, "PWD": str(folder), processes.TAG: base.name}
         with (
             open(os.devnull if filled.keys() & set(command.words) else base / "prompt.md", "rb") as given,
@@ -68,8 +67,12 @@ class Agent:
         return done.returncode
 
 
-def _is_a_path(word: str, index: int) -> bool:
-    return (index > 0 or os.sep in word) and os.path.isfile(word)
+def _seen_from(folder: Path, word: str, index: int) -> str:
+    """The agent starts elsewhere, so a script beside the job is named in full. A file to edit is its copy."""
+    if not ((index > 0 or os.sep in word) and os.path.isfile(word)):
+        return word
+    name = os.path.relpath(word)
+    return name if index and not name.startswith("..") and (folder / name).is_file() else os.path.abspath(word)
 
 
 def _read(path: Path, most: int = MOST_CHARACTERS + 1) -> str:

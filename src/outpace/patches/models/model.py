@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from outpace import clock
@@ -14,6 +15,7 @@ from outpace.job.patch import Texts
 from outpace.journal.records import ModelOptions, Usage
 from outpace.patches.models.agent import Agent
 from outpace.patches.models.backend import Answer, Backend, Failure
+from outpace.patches.replies import without_thinking
 from outpace.redaction import redact
 from outpace.run.hiding import Blinkers, blinkers
 
@@ -108,7 +110,7 @@ class Model:
         with self._booking:
             self._usage = self._usage.plus(Usage(requests=1, tokens=tokens, dollars=answer.dollars))
             self._store(self._usage)
-        return answer
+        return replace(answer, text=without_thinking(answer.text))
 
 
 def _backend(options: ModelOptions) -> Backend:

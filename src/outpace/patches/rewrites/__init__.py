@@ -50,11 +50,13 @@ _LEAST_SAVING, _MOST_SAVING = 0.01, 0.8
 def find(texts: Texts, scene: Scene) -> list[Patch]:
     """Those that apply to these files, and may save enough to be measured."""
     sources = {source.name: source for source in _parsed(texts, scene)}
+    # An accelerator that waits for the host gains the launches of the kernels too, and not only their time.
+    busy = 1.0 if scene.device == "cpu" else sum(scene.line_shares.values()) or 1.0
     patches = []
     for rewrite in REWRITES:
         edits = list(dict.fromkeys(edit for source in sources.values() for edit in _edits(rewrite, source, scene)))
         changed = {(e.file, line) for e in edits for line in _lines(sources[e.file], e)}
-        share = sum(share for place, share in scene.line_shares.items() if split(place)[:2] in changed)
+        share = sum(share for place, share in scene.line_shares.items() if split(place)[:2] in changed) / busy
         saving = rewrite.saving(scene, share)
         if edits and (saving is None or saving >= _LEAST_SAVING):
             gain = saving and 1 / (1 - min(saving, _MOST_SAVING))

@@ -1,5 +1,6 @@
 """Batches are made in worker processes, ahead of their use, and copied to the device without a wait."""
 
+import re
 from collections.abc import Callable
 
 import libcst as cst
@@ -10,6 +11,7 @@ from outpace.patches.rewrites.rewrite import Edits, Rewrite, at, calls_to, train
 from outpace.patches.source import Source, dotted, number
 
 _WORKERS = 4
+_THE_JOBS_DEVICE = re.compile(r"((self|args|cfg|config|opts?|model|accelerator)\.)?device")
 
 
 def _loaders(source: Source, scene: Scene, wanted: Callable[[LoaderSite], bool], keyword: str) -> list[cst.Call]:
@@ -39,7 +41,8 @@ def _pin(source: Source, scene: Scene) -> Edits:
     for loop in training_loops(source, scene)[-1:]:
         for call in [*calls_to(loop, "to"), *calls_to(loop, "cuda")]:
             operation = source.operation(call)
-            to_device = operation.name == "cuda" or dotted(operation.get(1, "device")).endswith("device")
+            # A copy to the host that does not wait would be read before it has arrived.
+            to_device = operation.name == "cuda" or _THE_JOBS_DEVICE.fullmatch(dotted(operation.get(1, "device")))
             if to_device and len(call.args) < 2 and "non_blocking" not in operation.keywords:
                 yield source.with_keyword(call, "non_blocking", "True")
 

@@ -54,6 +54,8 @@ class Claim:
         if not shutil.which("srun"):
             raise OutpaceError("The command goes through Slurm, and `srun` was not found.", "Run it on a login node.")
         self.cancel()
+        if self.ticket:
+            raise OutpaceError("Slurm did not cancel the earlier job.", "Once `squeue` answers, go on with --resume.")
         self.folder.mkdir(mode=0o700, parents=True)
         (self.folder / link.KEY).write_bytes(secrets.token_bytes(32))
         name = f"outpace-{secrets.token_hex(4)}"

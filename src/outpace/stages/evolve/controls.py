@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from outpace import clock
+from outpace.files import write_whole
 from outpace.journal.store import STATE
 from outpace.redaction import redact
 
@@ -18,8 +19,7 @@ class Controls:
 
     def _write(self, name: str, text: str = "") -> None:
         self._folder.mkdir(exist_ok=True)
-        (self._folder / f".{name}").write_text(text, encoding="utf-8", errors="replace")
-        (self._folder / f".{name}").rename(self._folder / name)
+        write_whole(self._folder / name, text.encode(errors="replace"))
 
     def pause(self) -> None:
         self._write("paused")

@@ -21,7 +21,7 @@ from outpace.stages.evolve.state import State
 from outpace.stages.init import Work
 from outpace.stages.instruct import instruct
 from outpace.stages.session import Session, require_unchanged
-from outpace.workloads.metric.runs import evaluators_files
+from outpace.workloads.metric.runs import evaluators_files, left_readable
 
 _USUAL_TRIALS, _MOST_FINALISTS, _MOST_EMPTY_ROUNDS = 10_000, 3, 3
 
@@ -130,6 +130,7 @@ def _final_claim(state: State) -> Outcome:
         verdict = confirmation.verdict if confirmation else verdict
         if confirmation and verdict.result == "same":
             if confirmation.measurement and confirmation.shows_a_gain:
+                state.notes += finals.sealing_notes(candidate, confirmation.measurement, state.diagnosis)
                 return finals.outcome_of(menu, milestone.choice, confirmation)
             measured = (
                 f"measured {finals.interval_of(confirmation)}"
@@ -151,6 +152,8 @@ def _or_the_earlier(state: State, outcome: Outcome) -> Outcome:
     standing = [milestone.choice for milestone in state.milestones if state.holds(milestone)]
     if outcome.changes or not (earlier and earlier.choice in standing[: -1 if outcome.complete else None]):
         return outcome
+    if earlier.speedup and not finals.still_allowed(earlier, state.menu({}).options):
+        return outcome
     return earlier.model_copy(update={"notes": [], "complete": outcome.complete})
 
 
@@ -165,4 +168,6 @@ def _notes(state: State, model: Model | None) -> list[str]:
             notes.append("There was no isolation, so agents and their code could read the evaluator.")
         elif not evaluators_files(menu.project, menu.job.metric):
             notes.append("The evaluator's command names no file to hide, so agents could read the evaluator.")
+        elif readable := left_readable(menu.project, menu.job.metric):
+            notes.append(f"Agents and their code could read {readable[0]}. Only files outside the job are hidden.")
     return notes

@@ -86,7 +86,7 @@ class FunctionWork(Workload):
                         order = {"size": reference.rungs[0].size, "seed": 0, "gradients": False}
                         case.candidate.dtypes = helpers.ask(running, "formats", **order)["dtypes"]
             except LaunchFailed as failure:
-                if not helpers.is_the_candidates(failure):
+                if not failure.is_the_variants:
                     raise
                 case.failure = failure.summary
             return case
@@ -189,6 +189,6 @@ class FunctionWork(Workload):
             with self._started(replace(self._baseline, sealed=True)):
                 return None
         except LaunchFailed as failure:
-            if not helpers.is_the_candidates(failure):
+            if not failure.is_the_variants:
                 raise
             return failure.summary

@@ -56,7 +56,8 @@ class Reference:
             if isinstance(backward, Rung) and any(values.any() for values in backward.values.values()):
                 found.rungs.append(backward)
             elif not any(rung.gradients for rung in found.rungs):
-                found.no_gradients = found.no_gradients or "the baseline gives none"
+                why = f" ({backward})" if isinstance(backward, str) else ""
+                found.no_gradients = found.no_gradients or f"the baseline gives none{why}"
         if not found.rungs or (wanted.sizes and error):
             raise JobError(f"The baseline fails {error}.", "Check that `make(seed, size)` returns its arguments.")
         return found

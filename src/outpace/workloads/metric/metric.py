@@ -17,7 +17,7 @@ from outpace.units import duration
 from outpace.verify.evidence import Machine, Record
 from outpace.verify.scores import FEWEST_SEEDS, Rules, ScoreCase, Scored
 from outpace.verify.verdict import Verdict
-from outpace.workloads import helpers, pairing
+from outpace.workloads import pairing
 from outpace.workloads.context import Context
 from outpace.workloads.metric.runs import Runs, evaluators_files
 from outpace.workloads.rulings import rule
@@ -69,7 +69,7 @@ class MetricWork(Workload):
         try:
             return self._runs.run(candidate, seed)
         except LaunchFailed as failure:
-            if not helpers.is_the_candidates(failure):
+            if not failure.is_the_variants:
                 raise
             return Scored(seed=seed, failure=failure.summary)
 

@@ -20,22 +20,29 @@ _MOST_SAVED_BYTES = 4 << 30
 _CODE = (".py", ".pyc", ".sh", ".so")
 
 
-def evaluators_files(project: Path, wanted: Metric | None) -> list[Path]:
-    """The held-out text, or the scripts and data that the evaluator's command names."""
+def _named_paths(project: Path, wanted: Metric | None) -> list[Path]:
     if wanted is None or not wanted.is_evaluated:
         return []
     words = Command.from_text(wanted.evaluator).words if wanted.evaluator else ("", wanted.held_out)
     paths = [
         (project / word.rpartition("=")[2][:1000]).resolve() for word in words[0 if "/" in words[0] else 1 :] if word
     ]
-    is_python = [path for path in paths if path.name.startswith("python")]
+    return [path for path in paths if path.exists() and not path.name.startswith("python")]
+
+
+def evaluators_files(project: Path, wanted: Metric | None) -> list[Path]:
+    """The held-out text, or the scripts and data that the evaluator's command names."""
     return [
         path
-        for path in paths
-        if path.is_file()
-        and path not in is_python
-        and (path.suffix in _CODE or not path.is_relative_to(project) or wanted.held_out)
+        for path in _named_paths(project, wanted)
+        if path.is_file() and (path.suffix in _CODE or not path.is_relative_to(project) or (wanted and wanted.held_out))
     ]
+
+
+def left_readable(project: Path, wanted: Metric) -> list[Path]:
+    """Folders, and data inside the project: the job may need them, or save to them."""
+    hidden = evaluators_files(project, wanted)
+    return [path for path in _named_paths(project, wanted) if path not in hidden]
 
 
 def hidden_paths(project: Path, wanted: Metric | None) -> list[Path]:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from outpace.diagnose.diagnosis import Diagnosis
 from outpace.errors import OutpaceError
-from outpace.job import servers
+from outpace.job import layout, servers
 from outpace.job.command import Command
 from outpace.job.spec import Job
 from outpace.job.variant import Variant
@@ -50,7 +50,7 @@ class Serving(Workload):
 
     def _load(self, variant: Variant, numbers: list[int], audit: bool = False, deadline: float | None = None) -> Load:
         project, concurrency = self._context.workspace.project, self._wanted.concurrency
-        if "{port}" not in variant.command.text() + servers.script_of(project, variant.command):
+        if "{port}" not in variant.command.text() + layout.script_text(project, variant.command):
             raise OutpaceError(f"The command has no {{port}}: {variant.command.text()}", "Put it where the port goes.")
         with helpers.started(self._context, self._job, variant, DRIVER, deadline) as launch:
             order = {
@@ -85,7 +85,7 @@ class Serving(Workload):
         try:
             return self._load(variant, self._all, audit)
         except LaunchFailed as failure:
-            if variant.key == self._baseline.key or not helpers.is_the_candidates(failure):
+            if variant.key == self._baseline.key or not failure.is_the_variants:
                 raise
             return Load(failure=failure.summary)
 
@@ -233,7 +233,7 @@ class Serving(Workload):
         try:
             self._baseline_here(sealed=True)
         except LaunchFailed as failure:
-            if not helpers.is_the_candidates(failure):
+            if not failure.is_the_variants:
                 raise
             return failure.summary
         return None

@@ -26,7 +26,9 @@ def describe(place: Place, variant: Variant, limits: Limits) -> Description:
         launch.advance(1)
         first = launch.ranks[0]
         batch = first.updates[0]["batch"]
-        seen = {"sources": sorted(launch.sources()), "samples": batch["samples"], "micro_batches": batch["calls"]}
+        counts = {"samples": batch["samples"], "micro_batches": batch["calls"], "loaded": first.description["loaded"]}
+        attempts = first.description["overflows"] + 1
+        seen = {"sources": sorted(launch.sources())} | {name: n and n // attempts for name, n in counts.items()}
         return Description.model_validate({**first.facts, **first.description, **seen})
 
 
@@ -87,7 +89,7 @@ def failure_of_tests(place: Place, variant: Variant, limits: Limits, tests: str)
         with Launch(place, replace(variant, command=command), Mode(observe=False), limits) as launch:
             launch.advance(1)  # with no probe there is no gate, so this waits for the end
     except LaunchFailed as failure:
-        if failure.cause in ("out_of_time", "lost"):
+        if failure.was_cut_short:
             raise
         last_line = failure.output.rpartition("\n")[2]
         return None if failure.cause == "ended" else redact(f"{failure.summary} ({last_line})")
@@ -98,7 +100,7 @@ def _attempt(launch: Launch, updates: int) -> Audit:
     try:
         return joined(_as_far_as_it_goes(launch, _collect(launch, 1), updates))
     except LaunchFailed as failure:
-        if failure.cause in ("out_of_time", "lost"):
+        if failure.was_cut_short:
             raise
         return Audit(failure=failure.summary)
 

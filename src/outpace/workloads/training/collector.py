@@ -81,7 +81,7 @@ class Collector:
             try:
                 audits.describe(self._place, replace(self._baseline, sealed=True), self._limits)
             except LaunchFailed as failure:
-                if failure.cause in ("out_of_time", "lost"):
+                if failure.was_cut_short:
                     raise
                 return Audit(failure=failure.summary)
             return Audit()
@@ -97,9 +97,7 @@ class Collector:
             try:
                 return audits.audit(self._place, variant, self._limits, mode, plan, profile)
             except LaunchFailed as failure:
-                if variant.key == self._baseline.key or failure.cause in ("out_of_time", "missing"):
-                    raise
-                if failure.reading.machine_fault:  # not stored, since it says nothing of the candidate
+                if variant.key == self._baseline.key or not failure.is_the_variants:
                     raise
                 return Audit(failure=failure.summary)
 
@@ -195,7 +193,7 @@ class Collector:
             try:
                 return pairing.interleaved(self._beside(candidate), candidate, candidate_first)
             except LaunchFailed as failure:
-                if failure.cause in ("out_of_time", "lost"):
+                if failure.was_cut_short:
                     raise
                 self._interleaves = False  # two of them may not live at once: a fixed port, say
         return pairing.in_sequence(self._beside(candidate), candidate, candidate_first)
