@@ -113,7 +113,7 @@ def row(name, result):
 parser = argparse.ArgumentParser()
 parser.add_argument("names", nargs="*")
 parser.add_argument("--nanogpt", type=Path, help="a checkout, with data/shakespeare_char prepared")
-parser.add_argument("--minutes", type=float, default=8)
+parser.add_argument("--minutes", type=float, default=5)
 args, results = parser.parse_args(), {}
 with tempfile.TemporaryDirectory() as models:
     make_models_and_text(Path(models))
