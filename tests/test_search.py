@@ -115,6 +115,15 @@ def test_a_trial_that_would_not_fit_the_time_is_not_asked_for():
     assert search.ask(seconds=5) is None
 
 
+def test_the_best_guess_adds_to_the_leader_whatever_it_costs():
+    space = Space([Dimension("slow", (0, 1), slow_start=True), Dimension("good", (0, 1)), Dimension("bad", (0, 1))])
+    search = Search(Problem(space, trial_seconds=10), 8)
+    search.tell({}, Result(speed=1))
+    search.tell({"good": 1}, Result(speed=1.3))
+    search.tell({"bad": 1}, Result(speed=0.7))
+    assert search.best_guess().point == {"slow": 1, "good": 1}
+
+
 def test_a_space_too_large_to_list_is_searched_within_its_conditions():
     settings = {f"s{i}": {"env": f"S{i}", "current": 0, "values": [1, 2]} for i in range(30)}
     settings["s1"]["when"] = {"s0": 2}

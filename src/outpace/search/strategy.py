@@ -96,8 +96,7 @@ class Search:
 
     def ask(self, seconds: float = math.inf, quick: bool = False) -> Proposal | None:
         """None when nothing is left that is worth a trial and takes at most `seconds`. `quick` bars slow starts."""
-        done = len(self._told) - self._space.has_baseline
-        turn = _Turn(self._problem, self.beliefs, np.random.default_rng([self._seed, done]), seconds, quick)
+        done, turn = self._done, self._turn(seconds, quick)
         starts = {
             "experience_start": (turn.best_of_experience, "the best of similar experience"),
             "prior_start": (turn.best_guess, "the prior's best guess"),
@@ -119,6 +118,18 @@ class Search:
             if (row := move()) is not None:
                 return Proposal(self._space.point(row), reason)
         return None
+
+    def best_guess(self) -> Proposal | None:
+        """For a trial that may be the last, and so has no use for what an experiment would teach."""
+        row = self._turn(math.inf, quick=False).best_guess()
+        return None if row is None else Proposal(self._space.point(row), "the best guess, since time is short")
+
+    @property
+    def _done(self) -> int:
+        return len(self._told) - self._space.has_baseline
+
+    def _turn(self, seconds: float, quick: bool) -> "_Turn":
+        return _Turn(self._problem, self.beliefs, np.random.default_rng([self._seed, self._done]), seconds, quick)
 
     def _is_stale(self) -> bool:
         speeds = [result.speed or 0.0 for result in self.beliefs.results if result.fate == "ran"]

@@ -102,7 +102,7 @@ def _unless_too_dear(campaign: Campaign, strategy: Search, proposal: Proposal, s
     if affordable or not campaign.menu.starts_slowly(proposal.point):
         return proposal
     if campaign.trials and not campaign.menu.starts_slowly(campaign.trials[-1].settings):
-        return proposal
+        return strategy.best_guess() or proposal
     return strategy.ask(quick=True) or proposal
 
 
