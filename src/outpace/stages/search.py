@@ -79,7 +79,8 @@ def _start_a_trial(campaign: Campaign, strategy: Search, crew: Crew, place: Plac
     deadline = context.deadline - max(reserve, campaign.reserve(proposal.point), spare_seconds)
     if strategy.seconds(proposal.point) > deadline - clock.now():
         deadline = context.deadline - max(reserve, spare_seconds)
-        if (proposal := strategy.ask(deadline - clock.now())) is None:
+        left = deadline - clock.now()
+        if strategy.seconds(proposal.point) > left and (proposal := strategy.ask(left)) is None:
             return _OUT_OF_TIME
     number = 0 if crew.works_side_by_side else len(campaign.trials) + 1
     crew.start(
