@@ -20,8 +20,7 @@ def doctor(context: Context) -> tuple[Workload, Diagnosis]:
         variant.build(project, setup.job, {name: [*setting.values, setting.current or 1][0]})
     workload = workload_for(context, setup.job, variant.build(project, setup.job, {}), setup.options)
     diagnosis, verdict = workload.examine()
-    machine = diagnosis.machine
-    context.use_devices(machine.gpus, 0 if machine.device == "cpu" else machine.ranks)
+    context.use_machine(diagnosis.machine)
     setup.sources = variant.hashes(project, workload.sources) | setup.sources
     run.put("setup", setup)
     if verdict.result != "same":

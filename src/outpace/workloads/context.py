@@ -15,6 +15,7 @@ from outpace.journal.store import Run
 from outpace.run.failure import LaunchFailed
 from outpace.run.places import Places
 from outpace.run.workspace import Workspace
+from outpace.verify.evidence import Machine
 
 Found = TypeVar("Found")
 
@@ -55,6 +56,9 @@ class Context:
     """The accelerators of one place."""
     _started: float = field(default_factory=clock.now)
     _locks: dict[tuple[str, str], threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
+
+    def use_machine(self, machine: Machine) -> None:
+        self.use_devices(machine.gpus, 0 if machine.device == "cpu" else machine.ranks)
 
     def use_devices(self, uuids: list[str], devices: int) -> None:
         """Once it is known how many the job holds, the GPU budget becomes a deadline."""

@@ -66,7 +66,7 @@ class Collector:
         plan = self.archive.read(self._once("plan", "", "audit", "auditing the baseline", launch), Plan)
         machine = self._context.run.require("audit", Audit, _key(self._baseline, Mode(audit=True))).machine
         assert machine is not None
-        self._context.use_devices(machine.gpus, 0 if machine.device == "cpu" else machine.ranks)
+        self._context.use_machine(machine)
         return plan
 
     def plan_for(self, candidate: Variant) -> Plan:
