@@ -12,7 +12,7 @@ from outpace.job.variant import Variant
 from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
 from outpace.run.local import Here
-from outpace.run.spawn import Mode
+from outpace.run.mode import Mode
 from outpace.run.workspace import open_workspace
 from outpace.workloads.training import audits
 from outpace.workloads.training.pairs import Pairing

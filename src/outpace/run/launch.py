@@ -15,8 +15,8 @@ from outpace.job.variant import Variant
 from outpace.run import triage
 from outpace.run.failure import FATAL, Cause, LaunchFailed
 from outpace.run.listener import Event
+from outpace.run.mode import Mode
 from outpace.run.place import Peer, Place
-from outpace.run.spawn import Mode
 from outpace.units import count, duration
 
 _IDLE_SECONDS = 60.0

@@ -16,8 +16,8 @@ from outpace.job.variant import Variant
 from outpace.run import gpus, processes, spawn
 from outpace.run.failure import LaunchFailed
 from outpace.run.listener import Connection, Event, Listener
+from outpace.run.mode import Mode
 from outpace.run.place import State
-from outpace.run.spawn import Mode
 from outpace.run.workspace import Workspace
 
 _TAIL_BYTES, _MOST_FILES = 32 << 10, 200

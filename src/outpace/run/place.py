@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from outpace.job.variant import Variant
 from outpace.run.gpus import Survey
 from outpace.run.listener import Event
-from outpace.run.spawn import Mode
+from outpace.run.mode import Mode
 
 
 class Peer(Protocol):

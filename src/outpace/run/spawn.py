@@ -7,7 +7,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from outpace.job import cluster, layout, shell, slurm
@@ -15,36 +15,12 @@ from outpace.job.variant import Variant
 from outpace.run import environment, seal
 from outpace.run.failure import LaunchFailed
 from outpace.run.listener import Listener
+from outpace.run.mode import Mode
 from outpace.run.sandbox import Request, Sandbox
 from outpace.run.workspace import ISOLATIONS, Workspace
 
 _PROBE_PATH = "OUTPACE_PROBE_PATH"
 SRUN_PATH = "OUTPACE_SRUN"
-
-
-@dataclass(frozen=True)
-class Mode:
-    """What the probe does. The default is a timed run."""
-
-    audit: bool = False
-    describe: bool = False
-    perturbation: float = 0.0
-    fixed_random: bool = False
-    rehearse: bool = False
-    """Bring evaluation and saving forward."""
-    resume_from: str | None = None
-    memory_limit_bytes: int | None = None
-    """For a job on the CPU."""
-    device_limit_bytes: int | None = None
-    """For a job on an accelerator."""
-    profile: bool = False
-    trace_modules: bool = False
-    """In a profile, from the start."""
-    prefix: tuple[str, ...] = ()
-    """A program of ours that gets the command as its arguments."""
-    count_updates: bool = False
-    observe: bool = True
-    """False for a command that is only run in the workspace, such as the user's tests."""
 
 
 def build_sandbox(workspace: Workspace, request: Request, variant: Variant) -> Sandbox:

@@ -17,7 +17,7 @@ from outpace.job.variant import Variant
 from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
 from outpace.run.listener import Event
-from outpace.run.spawn import Mode
+from outpace.run.mode import Mode
 from outpace.units import parse_seconds
 from outpace.verify.evidence import Array
 from outpace.workloads.context import Context

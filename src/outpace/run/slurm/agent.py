@@ -22,9 +22,10 @@ from outpace.job.variant import Variant
 from outpace.run import gpus, listener
 from outpace.run.failure import LaunchFailed
 from outpace.run.local import LocalExecution
+from outpace.run.mode import Mode
 from outpace.run.place import State
 from outpace.run.slurm import link, step
-from outpace.run.spawn import SRUN_PATH, Mode
+from outpace.run.spawn import SRUN_PATH
 from outpace.run.workspace import Workspace, open_workspace
 
 GRACE_SECONDS = 300

@@ -13,9 +13,9 @@ from typing import Any
 from outpace.job.variant import Variant
 from outpace.run.failure import LaunchFailed
 from outpace.run.listener import Event
+from outpace.run.mode import Mode
 from outpace.run.place import State
 from outpace.run.slurm import link
-from outpace.run.spawn import Mode
 
 _SILENT_SECONDS = 90.0
 _PORTS = range(20000, 29000)

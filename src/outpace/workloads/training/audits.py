@@ -10,8 +10,8 @@ from outpace.job.variant import Variant
 from outpace.redaction import redact
 from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
+from outpace.run.mode import Mode
 from outpace.run.place import Place
-from outpace.run.spawn import Mode
 from outpace.verify import precision
 from outpace.verify.evidence import Audit, Machine, Rank, Rehearsal
 from outpace.verify.pipelines import joined

@@ -12,8 +12,8 @@ from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Limits
+from outpace.run.mode import Mode
 from outpace.run.place import Place
-from outpace.run.spawn import Mode
 from outpace.units import parse_seconds
 from outpace.verify import timing
 from outpace.verify.evidence import Audit, Machine, Pair, Tests, Timed

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from outpace.job.variant import Variant
 from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
+from outpace.run.mode import Mode
 from outpace.run.place import Place
-from outpace.run.spawn import Mode
 from outpace.verify.evidence import Pair, Sample, Timed, Turn
 from outpace.workloads.training.plan import Plan
 

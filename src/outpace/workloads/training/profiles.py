@@ -15,8 +15,8 @@ from outpace.job.variant import Variant
 from outpace.redaction import redact
 from outpace.run.launch import Launch, Limits
 from outpace.run.listener import Event
+from outpace.run.mode import Mode
 from outpace.run.place import Place
-from outpace.run.spawn import Mode
 from outpace.run.spy import Spy
 from outpace.verify.evidence import Audit
 
