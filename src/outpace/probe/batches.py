@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import hashlib
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ _LABEL_NAMES = ("labels", "targets", "target", "y")
 _IGNORED_LABEL = -100
 _MOST_EVALUATIONS = 32
 _MOST_ROWS = 4096
+_DEEPEST = 2
 
 
 def empty() -> dict[str, Any]:
@@ -39,14 +41,14 @@ def outputs(output: Any) -> list[Any]:
 
 def find_input(args: Any, kwargs: Any) -> Any:
     """The tensor that holds the samples, or None if the call was given only activations."""
-    named = dict(_tensors(args, kwargs))
+    named = _named_tensors(args, kwargs)
     tensors = [named[name] for name in _INPUT_NAMES if name in named] + list(named.values())
     return tensors[0] if tensors and tensors[0].grad_fn is None else None
 
 
 def add(batch: dict[str, Any], inputs: Any, args: Any, kwargs: Any) -> None:
     batch["calls"] += 1
-    named = dict(_tensors(args, kwargs))
+    named = _named_tensors(args, kwargs)
     inputs = device.local(inputs)
     if inputs.is_floating_point() or inputs.dim() > 2:
         batch["samples"] += len(inputs)
@@ -67,15 +69,60 @@ def add(batch: dict[str, Any], inputs: Any, args: Any, kwargs: Any) -> None:
         batch["labels"] += [_describe([label for label in row if label != _IGNORED_LABEL]) for row in rows]
 
 
+def _named_tensors(args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return a call's tensors by name. A call that has none may hold its samples in another form."""
+    named = dict(_tensors(args, kwargs))
+    if named:
+        return named
+    return dict(_tensors(_converted(args), _converted(kwargs)))
+
+
 def _tensors(args: Any, kwargs: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     for name, value in [*enumerate(args), *kwargs.items()]:
         if isinstance(value, torch.Tensor):
             if value.dim() and not value.is_nested:
                 yield (f"{depth}.{name}" if depth and isinstance(name, int) else str(name)), value
-        elif depth < 2 and isinstance(value, Mapping):
+        elif depth < _DEEPEST and isinstance(value, Mapping):
             yield from _tensors((), value, depth + 1)
-        elif depth < 2 and isinstance(value, (list, tuple)):
+        elif depth < _DEEPEST and isinstance(value, (list, tuple)):
             yield from _tensors(value, {}, depth + 1)
+
+
+def _converted(value: Any, depth: int = 0) -> Any:
+    """Turn NumPy arrays and lists of numbers or texts into tensors, and objects into their attributes."""
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.ndarray):
+        if value.dtype.kind in "iub":
+            return torch.from_numpy(value.astype("int64"))
+        if value.dtype.kind == "f":
+            return torch.from_numpy(value.astype("float32"))
+        value = value.tolist()
+    if isinstance(value, torch.Tensor):
+        return value
+    rows = _as_rows(value) if depth else None
+    if rows is not None:
+        return rows
+    if depth > _DEEPEST or isinstance(value, (torch.nn.Module, type)):
+        return None
+    if isinstance(value, (list, tuple)):
+        return [_converted(part, depth + 1) for part in value]
+    parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    return {name: _converted(part, depth + 1) for name, part in parts.items()}
+
+
+def _as_rows(value: Any) -> Any:
+    """Return a list of samples as one tensor with a row for each, padded with zeros. Else return None."""
+    if not isinstance(value, (list, tuple)) or not value:
+        return None
+    rows = []
+    for sample in value:
+        row = list(sample.encode(errors="replace")) if isinstance(sample, str) else sample
+        row = row if isinstance(row, (list, tuple)) else [row]
+        if not all(isinstance(number, (int, float)) for number in row):
+            return None
+        rows.append(row)
+    width = max(map(len, rows))
+    return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], device="cpu") if width else None
 
 
 def _rows(tensor: Any, inputs: Any, named: dict[str, Any]) -> list[list[int]]:
