@@ -28,6 +28,17 @@ def value_of(words: list[str], flag: str) -> str | None:
     return None
 
 
+def is_set(words: list[str], setting: Setting, value: Value) -> bool:
+    """Return whether these words give `setting` that value."""
+    flag = str(setting.flag)
+    if setting.style == "subcommand":
+        return f"{flag}:{value}".replace("_", "-") in [word.replace("_", "-") for word in words]
+    if setting.style != "switch" and value != setting.absent:
+        return value_of(words, flag) == str(value)
+    wanted = None if setting.style != "switch" else flag if value else setting.opposite
+    return bool(find(words, wanted)) if wanted else not find(words, flag)
+
+
 def _has_a_value_next(words: list[str], index: int) -> bool:
     return "=" not in words[index] and index + 1 < len(words) and not words[index + 1].startswith(("--", "$@", "${@"))
 

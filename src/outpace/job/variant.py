@@ -8,10 +8,26 @@ from pathlib import Path
 
 from outpace.errors import OutpaceError
 from outpace.job import config_files, flags, layout, shell
+from outpace.job.changed_lines import Lines
 from outpace.job.command import Command
 from outpace.job.patch import Patch, patched
 from outpace.job.spec import Choice, Job, Setting, Value
 from outpace.redaction import redact
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What a variant is meant to change in the running job, which its timed launches are checked against."""
+
+    settings: dict[str, Setting] = field(default_factory=dict)
+    """All of the job's, also those that stay."""
+    choice: Choice = field(default_factory=dict)
+    lines: dict[str, Lines] = field(default_factory=dict)
+    """For each patch, the lines of which one must run."""
+    compiling: dict[str, bool] = field(default_factory=dict)
+    """The changes that only ask for compilation, and whether each turns it on."""
+    wrappers: tuple[str, ...] = ()
+    """The names of the programs and files that stand between the command and the job."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +39,7 @@ class Variant:
     """It holds code that a model wrote, and runs without keys, evidence or network."""
     hidden: tuple[Path, ...] = ()
     """Further files that a seal hides, such as an evaluator's."""
+    intent: Intent = field(default_factory=Intent, compare=False)
 
     @property
     def key(self) -> str:
@@ -68,7 +85,7 @@ def build(project: Path, job: Job, choice: Choice, patches: Sequence[Patch] = ()
             ) from None
     files: dict[str, bytes | None] = {name: layout.encode(text) for name, text in texts.items()}
     changed = {name: content for name, content in files.items() if content != content_of(project / name)}
-    return Variant(Command(words=tuple(words), environment=environment), changed)
+    return Variant(Command(words=tuple(words), environment=environment), changed, intent=Intent(job.settings, choice))
 
 
 def diff(project: Path, before: Variant, after: Variant) -> str:

@@ -24,12 +24,12 @@ def install() -> None:
     imports.after("tyro", _watch_tyro)
 
 
-def describe() -> dict[str, dict[str, Any]]:
+def describe(but: str = "") -> dict[str, dict[str, Any]]:
     """A framework of a version that answers otherwise is left out."""
     found = {}
     for name, (module, ask) in _FRAMEWORKS.items():
         with contextlib.suppress(Exception):
-            if module in sys.modules and (answer := ask(sys.modules[module])) is not None:
+            if name != but and module in sys.modules and (answer := ask(sys.modules[module])) is not None:
                 found[name] = dict(_leaves(answer))
     return found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,11 @@ from typing import Any
 from . import frameworks, imports
 from .scalars import scalar
 
+_PLAIN = re.compile(r"[\w.-]{0,15}")
+"""A value that may be a setting's, and is too short for a key."""
 _parsed: dict[str, dict[str, Any]] = {}
+_destinations: dict[str, list[tuple[Any, str, Any]]] = {}
+"""For each flag: the namespaces that it was parsed into, its name there, and its value then."""
 namespaces: list[Any] = []
 after_parsing: list[Callable[[Any], None]] = [namespaces.append]
 
@@ -26,11 +31,18 @@ def describe() -> dict[str, Any]:
     return {
         "arguments": list(sys.argv),
         "options": list(_parsed.values()),
+        "variables": {name: value for name, value in os.environ.items() if _PLAIN.fullmatch(value)},
         "constants": _scalars(script),
-        "trainer": _trainer_arguments(),
+        "trainer": trainer_arguments(),
         "frameworks": frameworks.describe(),
         "packages": frameworks.packages(),
     }
+
+
+def values_of(flag: str) -> list[Any]:
+    """Return the flag's value in each namespace as it is now, latest first: the job may have overwritten it."""
+    found = _destinations.get(flag.replace("_", "-"), [])
+    return [scalar(getattr(namespace, name, parsed)) for namespace, name, parsed in reversed(found)]
 
 
 def describe_when_it_ends(tell: Callable[[dict[str, Any]], None]) -> None:
@@ -58,6 +70,9 @@ def _watch_parsers(argparse: Any) -> None:
         namespace, rest = parse(parser, *args, **kwargs)
         for action in parser._actions:
             if action.option_strings and hasattr(namespace, action.dest):
+                for flag in action.option_strings:
+                    destination = namespace, action.dest, getattr(namespace, action.dest)
+                    _destinations.setdefault(flag.replace("_", "-"), []).append(destination)
                 _parsed[action.option_strings[0]] = {
                     "name": action.dest,
                     "flags": list(action.option_strings),
@@ -81,7 +96,7 @@ def trainers() -> list[Any]:
     return frameworks.instances("transformers.trainer", "Trainer")
 
 
-def _trainer_arguments() -> dict[str, Any]:
+def trainer_arguments() -> dict[str, Any]:
     for trainer in trainers():
         attention = getattr(getattr(trainer.model, "config", None), "_attn_implementation", None)
         given = {field.name for field in dataclasses.fields(trainer.args) if field.init}  # others are derived

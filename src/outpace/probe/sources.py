@@ -12,6 +12,11 @@ def describe(project: str, copy: str | None) -> dict[str, list[str]]:
     paths = {name: os.path.abspath(file) for name, file in files.items() if isinstance(file, str)}
     installed = [name for name, path in paths.items() if "-packages" + os.sep in path]
     own = {path for path in paths.values() if path.startswith(roots) and "-packages" + os.sep not in path}
+    # An environment inside the project holds console scripts and, with conda or pixi, the standard library.
+    prefixes = [os.path.abspath(prefix) for prefix in (sys.prefix, sys.base_prefix)]
+    inside = [prefix[len(root) :] for prefix in prefixes for root in roots if prefix.startswith(root)]
+    environments = tuple(root + name + os.sep for root in roots for name in inside)
+    own = {path for path in own if not path.startswith(environments)}
     # After a plain `pip install .`, the job imports a copy that no change to the project reaches.
     folders = [os.path.join(base, name) for name in installed if "." not in name for base in ("", "src")]
     return {

@@ -99,6 +99,13 @@ class Beliefs:
         doubtful = self.conflicts["wrong"].chance_to_pass(self.rows) < 0.5
         return sorted(ran, key=lambda index: (doubtful[index], time[index]))
 
+    @cached_property
+    def without_effect(self) -> set[str]:
+        """The dimensions that had no effect in some trial, and took effect in none."""
+        measured = self.rows[[result.speed is not None for result in self.results]]
+        effective = {name for row in measured for name in self.problem.space.point(row)}
+        return {name for result in self.results for name in result.without_effect} - effective
+
     def gain(self, points: Design) -> tuple[Array, Array]:
         """The mean and deviation of the log of each point's speedup over the best trial, or else over the median."""
         if not self.ranking:

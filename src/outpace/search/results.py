@@ -10,8 +10,9 @@ from pydantic import BaseModel, Field
 
 from outpace.search.gaussian import Readings
 
-Fate = Literal["ran", "out_of_memory", "broken", "wrong", "machine_fault", "unknown"]
-"""`broken` is a crash that the settings caused; `unknown`, a failure whose cause nobody saw."""
+Fate = Literal["ran", "out_of_memory", "broken", "wrong", "machine_fault", "unknown", "no_effect"]
+"""`broken` is a crash that the settings caused; `unknown`, a failure whose cause nobody saw; `no_effect`, a trial
+with a change that did not reach the job or never ran."""
 
 _MEMORY_NOISE = 0.04
 WORKS_NOISE = 0.5
@@ -28,6 +29,8 @@ class Result(BaseModel, frozen=True, allow_inf_nan=False):
     seconds: float | None = Field(default=None, gt=0)
     verified: bool = True
     """False when nobody looked whether it computes the same thing."""
+    without_effect: tuple[str, ...] = Field(default=(), exclude=True)
+    """The dimensions that had none. That is a fact of one job, so it is never stored as experience."""
 
 
 def log_gib(count_bytes: float) -> float:

@@ -126,7 +126,7 @@ class Search:
 
     @property
     def _done(self) -> int:
-        return len(self._told) - self._space.has_baseline
+        return sum(result.fate != "no_effect" for _, result in self._told.values()) - self._space.has_baseline
 
     def _turn(self, seconds: float, quick: bool) -> "_Turn":
         return _Turn(self._problem, self.beliefs, np.random.default_rng([self._seed, self._done]), seconds, quick)
@@ -145,7 +145,7 @@ class _Turn:
     ) -> None:
         self._problem, self._space, self._beliefs = problem, problem.space, beliefs
         self._generator, self._seconds = generator, seconds
-        self._barred = [quick and dimension.slow_start for dimension in self._space.dimensions]
+        self._barred = [(quick and d.slow_start) or d.name in beliefs.without_effect for d in self._space.dimensions]
         self._tried = {row.tobytes() for row in beliefs.rows}
         self._leaders = beliefs.rows[beliefs.ranking[:3]] if beliefs.ranking else self._space.rows([{}])
         rows = self._space.all_rows

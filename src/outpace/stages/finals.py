@@ -53,7 +53,6 @@ class Finals:
             if (point := next(left, None)) is None:
                 break
             trial = campaign.trial_of(point).model_copy()
-            self._context.progress.expect(campaign.reserve(point))
             try:
                 verdict = campaign.workload.verify_finalist(menu.variant(trial.settings), campaign.reserve(point))
                 if not campaign.runner.reject_unless_same(trial, verdict) and (outcome := self._confirm(trial)):

@@ -6,14 +6,16 @@ from functools import cached_property
 from pathlib import Path
 
 from outpace.experience import catalogue
-from outpace.job import layout, variant
+from outpace.job import changed_lines, layout, variant
 from outpace.job.patch import Patch, Texts
-from outpace.job.spec import Choice, Job, Setting
-from outpace.job.variant import Variant
+from outpace.job.spec import Choice, Job, Setting, Value
+from outpace.job.variant import Intent, Variant
 from outpace.journal.records import Change, Offer, Options, Setup, Trial
 from outpace.journal.store import Run
 from outpace.search.space import Dimension, Point
 from outpace.verify.verdict import within
+
+_COMPILING = ("compile", "regional_compile")
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,11 @@ class Menu:
         following = {name for name, setting in self.job.settings.items() if setting.leader}
         return {name: value for name, value in trial.settings.items() if name not in following}
 
+    def leader_of(self, name: str) -> str:
+        """Return the dimension that a setting or a patch changes with."""
+        leader = self.job.settings[name].leader if name in self.job.settings else None
+        return self.leader_of(leader) if leader else name
+
     def patches_in(self, choice: Choice) -> list[Patch]:
         return [patch for patch in self.patches if patch.key in choice]
 
@@ -111,7 +118,25 @@ class Menu:
         built = variant.build(
             self.project, self.job, {n: v for n, v in choice.items() if n in self.job.settings}, patches
         )
-        return replace(built, sealed=self.sealed and any(patch.is_written for patch in patches))
+        sealed = self.sealed and any(patch.is_written for patch in patches)
+        return replace(built, sealed=sealed, intent=self._intent(built.intent, choice, patches))
+
+    def _intent(self, intent: Intent, choice: Choice, patches: list[Patch]) -> Intent:
+        originals = {name: layout.read_text(self.project / name) for patch in patches for name in patch.files}
+        compiling = {name: True for name, value in choice.items() if self._turns_compilation_on(name, value)}
+        lines = {}
+        for patch in patches:
+            if patch.mechanism in _COMPILING or changed_lines.only_compiles(originals, patches, patch):
+                compiling[patch.key] = patch.mechanism in _COMPILING
+            if found := changed_lines.of(self.texts | originals, patches, patch):
+                lines[patch.key] = found
+        return replace(intent, choice=choice, lines=lines, compiling=compiling)
+
+    def _turns_compilation_on(self, name: str, value: Value) -> bool:
+        found = next((d for d in self.dimensions if d.name == name and name in self.job.settings), None)
+        if found is None or found.key != "compile" or value not in found.values:
+            return False
+        return bool(found.amounts[found.values.index(value)] and not found.amounts[0])
 
     def diff(self, patch: Patch) -> str:
         return variant.diff(self.project, self.variant({}), variant.build(self.project, self.job, {}, [patch]))

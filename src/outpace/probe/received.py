@@ -1,0 +1,58 @@
+"""Reports what the job really got: its arguments, variables, config files and parsed options."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from typing import Any
+
+from . import frameworks, imports, lines, options
+
+STARTED = "outpace-started"
+"""In the job's TMPDIR: the arguments of each Python process, one JSON list a line."""
+_MOST_BYTES = 1 << 20
+
+_at_start: dict[str, Any] = {}
+_variables: dict[str, str] = {}
+
+
+def install(config: dict[str, Any]) -> None:
+    _at_start.update(arguments=list(sys.argv), folder=config["copy"] or config["project"])
+    _variables.update(os.environ)
+    with contextlib.suppress(OSError), open(os.path.join(config["temporary"], STARTED), "a") as file:
+        file.write(json.dumps(sys.argv) + "\n")
+    options.install()
+    # A script may set a variable itself, up to the moment when torch reads it.
+    imports.after("torch", lambda torch: _variables.update(os.environ))
+    lines.install(config)
+
+
+def report(order: dict[str, Any]) -> dict[str, Any]:
+    """Return what the order asks for. It comes after the timed updates, since it may search the heap."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    counts = utilities.counters["stats"] if utilities else {}
+    return {
+        "arguments": [_at_start["arguments"], [str(word) for word in sys.argv]],
+        "variables": {name: _variables.get(name) for name in order["variables"]},
+        "files": {name: _text_of(name) for name in order["files"]},
+        "parsed": {flag: options.values_of(flag) for flag in order["flags"]},
+        "frameworks": _framework_options() if order["flags"] or order["files"] else [],
+        "compiled": [counts.get("unique_graphs", 0), counts.get("calls_captured", 0)],
+    }
+
+
+def _framework_options() -> list[dict[str, Any]]:
+    found = list(frameworks.describe(but="accelerate").values())  # which lists its launcher's flags
+    with contextlib.suppress(Exception):
+        found.append(options.trainer_arguments())
+    return found
+
+
+def _text_of(name: str) -> str | None:
+    try:
+        with open(os.path.join(_at_start["folder"], name), "rb") as file:
+            return file.read(_MOST_BYTES).decode("utf-8", "replace")
+    except OSError:
+        return None
