@@ -32,6 +32,7 @@ def doctor(
         instruct.instruct(context, instruction, None)
         _, diagnosis = stage.doctor(context)
         menu, profile = Menu.of(session.project, context.run), context.run.get("profile", Profile)
+        missing = view.missing_from(context.run)
     trials = menu.planned_trials
     seconds = trials * diagnosis.trial_seconds + campaign.confirmation_seconds(diagnosis) if trials else 0.0
     if as_json:
@@ -40,6 +41,7 @@ def doctor(
             isolation=session.workspace.isolation,
             search={"trials": trials, "seconds": seconds},
             profile=profile and profile.as_json(),
+            missing=missing,
             editable=list(menu.texts),
             choices=menu.described,
             restrictions=menu.options.restrictions.described,
@@ -48,8 +50,9 @@ def doctor(
     out = terminal.console()
     out.print("The job can be observed and judged.", style="bold green")
     compiling = ", plus compile time" if any(dimension.slow_start for dimension in menu.dimensions) else ""
-    ahead = f"about {count(trials, 'trial')} in {duration(seconds)}{compiling}"
-    out.print(f"`outpace search --resume` will make {ahead}.\n")
+    ahead = f"about {count(trials, 'trial')}. With the fewest confirming pairs that is about {duration(seconds)}"
+    plan = f"will make {ahead}{compiling}" if trials else "has no setting or rewrite to try"
+    out.print("\n".join([f"`outpace search --resume` {plan}.", *missing, ""]))
     terminal.print_rows(out, [*view.diagnosis_rows(diagnosis), ("Isolation", session.workspace.isolation)])
     tables = profile_text.tables(profile, 0) if profile else {}
     terminal.print_tables(out, {heading: tables[heading] for heading in ("Findings", "Hot spots") if heading in tables})

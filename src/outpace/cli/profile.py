@@ -42,6 +42,8 @@ def profile(
     out = terminal.console()
     if found.profile:
         out.print(profile_text.headline(found.profile), style="bold")
+        for sentence in found.profile.missing:
+            out.print(sentence)
         if found.agrees:
             out.print("No module departs in the first update. Only `compare` or `submit` gives a verdict.")
         terminal.print_tables(out, profile_text.tables(found.profile, 8))

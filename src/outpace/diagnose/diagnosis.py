@@ -61,6 +61,12 @@ def phase_shares(audit: Audit, warmup_updates: int) -> dict[str, float]:
     return {phase: value / total for phase, value in seconds.items()}
 
 
+def named_phases(shares: dict[str, float]) -> dict[str, float]:
+    """Return the shares under the names to show. Without a DataLoader, `data` is all the time between the passes."""
+    unsure = shares.get("other") == 0
+    return {"data and other" if unsure and phase == "data" else phase: share for phase, share in shares.items()}
+
+
 def diagnose(runs: Runs, pair: Pair, warmup_updates: int) -> Diagnosis:
     audit, reference = runs.baseline, runs.perturbed
     startup, window = pair.baseline.startup_seconds, sum(turn.seconds for turn in pair.baseline.turns)

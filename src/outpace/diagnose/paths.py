@@ -32,7 +32,9 @@ def slow_path_warnings(output: str) -> list[str]:
 
 def warnings(seen: Recording) -> Found:
     for text in seen.warnings:
-        yield Finding(kind="slow_path", title=f'The job warns: "{text}"', advice="Mend what the warning names.")
+        yield Finding(
+            kind="slow_path", title=f'The job warns: "{text}"', advice="Check whether training takes that path."
+        )
 
 
 def compilation(seen: Recording) -> Found:
@@ -40,10 +42,12 @@ def compilation(seen: Recording) -> Found:
     if sites.compile_calls and not sites.graphs:
         yield Finding(
             kind="unused_fast_path",
-            title="`torch.compile` is called, but nothing compiled ever runs",
+            title="`torch.compile` is called, but nothing compiled ever runs in the first updates",
             place=sites.compile_calls[0],
             share=unfused,
-            advice="Call what it returns, as `model(x)` and not through another method, and unset TORCHDYNAMO_DISABLE.",
+            advice="Unset TORCHDYNAMO_DISABLE."
+            if sites.compiler_disabled
+            else "Call what it returns, as `model(x)`. `model.compile()` skips a model made only of torch's classes.",
         )
     breaks = {found.place: found for found in sites.graph_breaks}
     for found in breaks.values():
@@ -73,11 +77,16 @@ def kernels(seen: Recording) -> Found:
             kind="unused_fast_path",
             title="`scaled_dot_product_attention` falls back to its unfused form",
             place=place,
-            share=seen.line_shares[place],
+            share=seen.line_shares[place] if place else 0.0,
             advice="Fused kernels need four dimensions and a supported dtype and head size; on CPU, no dropout either.",
         )
-    for site in seen.sites.optimizers:
-        if site.fused and not seen.sites.graphs and not any(op.name.startswith("_fused_") for op in seen.operators):
+    for site in seen.sites.optimizers if seen.operators else ():
+        if (
+            site.fused
+            and site.fusable
+            and not seen.sites.graphs
+            and not any(op.name.startswith("_fused_") for op in seen.operators)
+        ):
             yield Finding(
                 kind="unused_fast_path",
                 title=f"{site.rule} is given `fused=True`, but no fused kernel runs",
@@ -91,15 +100,16 @@ def kernels(seen: Recording) -> Found:
             kind="unused_fast_path",
             title="Autocast is on, but every matrix product runs in float32",
             share=hot_spots.product_share(seen) / 2,
-            advice="Look for an inner `autocast(enabled=False)`.",
+            advice="Look for an inner `autocast(enabled=False)`, or operators that autocast leaves in float32.",
         )
 
 
 def precision(seen: Recording) -> Found:
     """Layers that compute in another format than the rest. Mixed precision keeps small operators in float32."""
     formats = seen.dataflow.formats
+    products = [found for found in formats if found.product]
     counts: Counter[str] = Counter()
-    for found in [found for found in formats if found.product] or formats:
+    for found in products or formats:
         counts[found.dtype] += found.count
     usual = max(counts, key=lambda dtype: (counts[dtype], dtype == "float32"), default="")
     odd: dict[str, list[Format]] = defaultdict(list)
@@ -114,10 +124,12 @@ def precision(seen: Recording) -> Found:
         seconds = sum(op.seconds for op in seen.operators if (op.module, op.place) in places)
         yield Finding(
             kind="precision",
-            title=f"{named} computes in {dtype}, the rest in {usual}",
+            title=f"{named} computes in {dtype}, most {'matrix products' if products else 'operators'} in {usual}",
             place=found_in[0].place,
             share=0.0 if lower else seconds / seen.whole_seconds,
-            advice="Check that it is meant: it loses precision." if lower else f"Use {usual} there, if that is enough.",
+            advice="Check that it is meant: it has fewer digits."
+            if lower
+            else f"Use {usual} there, if that is enough.",
             wrong=lower,
         )
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from outpace.diagnose import hot_spots, paths, waste
 from outpace.diagnose.finding import Finding, ranked
+from outpace.diagnose.missing import unless_it_fails
 from outpace.diagnose.recording import Operator, Recording, Sites
 
 _MOST_ROWS, _MOST_FINDINGS = 12, 12
@@ -42,6 +43,10 @@ class Profile(BaseModel):
     resident_bytes: dict[str, int] = {}
     peak_bytes: dict[str, int] = {}
     """Of live tensors, by phase."""
+    missing: list[str] = []
+    """A sentence for each instrument, detector or rewrite that failed."""
+    timed_itself: bool = True
+    """False where the update's time is that of the run's baseline, so that a report gives one figure."""
 
     def as_json(self) -> dict[str, object]:
         lists = {"findings": self.findings, "hot_spots": self.hot_spots}
@@ -66,24 +71,41 @@ class Scene(BaseModel):
     """The places that compute a result again, and those that call them."""
     peak_bytes: int = 0
     reductions: int = 0
+    recomputes: bool | None = None
+    """Whether a backward pass ran forward code again."""
     sites: Sites = Sites()
     entry: str = ""
     """As `file.py:name`, where the work is a function."""
 
 
 def profile_of(seen: Recording) -> Profile:
-    found = [finding for detect in (*waste.DETECTORS, *paths.DETECTORS) for finding in detect(seen)]
+    missing = list(seen.missing)
+    found = _detect([*waste.DETECTORS, *paths.DETECTORS], seen, missing)
+    needed = _detect(hot_spots.DETECTORS, seen, missing)
     return Profile(
         update_seconds=seen.update_seconds,
         phase_shares=seen.phase_shares,
-        findings=ranked(found)[:_MOST_FINDINGS],
-        hot_spots=ranked(hot_spots.find(seen)),
+        findings=found[:_MOST_FINDINGS],
+        hot_spots=[finding for finding in needed if finding.share >= waste.WORTH_SAYING],
         operators=_shares(seen, lambda operator: operator.name),
         modules=_shares(seen, lambda operator: operator.layer),
         lines=_shares(seen, lambda operator: operator.place),
         resident_bytes={name: size for name, size in seen.sites.resident_bytes.items() if size},
         peak_bytes=seen.dataflow.peak_bytes,
+        missing=missing,
     )
+
+
+def _detect(detectors: list[Callable[[Recording], waste.Found]], seen: Recording, missing: list[str]) -> list[Finding]:
+    """Return the ranked findings of the detectors that do not fail."""
+    found: list[Finding] = []
+    for detector in detectors:
+        with unless_it_fails(f"the profile's findings on {detector.__name__.replace('_', ' ')}", missing):
+            found += list(detector(seen))
+    for finding in found:
+        if finding.place and not seen.is_own(finding.place):
+            finding.advice += " That line is in a library, so look for an option of the library's."
+    return ranked(found)
 
 
 def _shares(seen: Recording, name_of: Callable[[Operator], str]) -> list[Share]:

@@ -43,6 +43,7 @@ class Operator(BaseModel):
     module: str
     backward: bool
     seconds: float
+    module_class: str = ""
 
     @property
     def layer(self) -> str:
@@ -72,6 +73,21 @@ class Format(BaseModel):
     count: int
 
 
+class ModelSite(BaseModel):
+    """What the trained model is called, at a line that makes its optimizer."""
+
+    place: str
+    name: str
+    blocks: str
+    """The path of its list of like layers, if `compile()` acts on each."""
+    called: bool = True
+    """An update calls the model itself, and not only its parts or methods."""
+    parts: list[str] = [""]
+    """The outermost modules on which `compile()` acts, as code to follow the name. Empty text is the model."""
+    methods: list[str] = []
+    """Where its methods call its parts, while no module is running."""
+
+
 class Dataflow(BaseModel):
     lines: dict[str, Line] = {}
     active: list[str] = []
@@ -84,12 +100,18 @@ class Dataflow(BaseModel):
     """Forward passes after which DDP reduces the gradients."""
     reduced_at: str = ""
     autocast: bool = False
+    models: list[ModelSite] = []
+    updates: int = 1
+    """How many were followed. Only the waits that all of them had are listed."""
 
 
 class OptimizerSite(BaseModel):
     place: str
     rule: str
     fused: bool
+    fusable: bool = True
+    """torch has a fused kernel for it: dense gradients, and real floating-point parameters on a supported device."""
+    foreach: bool = False
 
 
 class LoaderSite(BaseModel):
@@ -97,14 +119,6 @@ class LoaderSite(BaseModel):
     workers: int
     pinned: bool
     iterable: bool
-
-
-class ModelSite(BaseModel):
-    """What the trained model is called, at a line that makes its optimizer."""
-
-    place: str
-    name: str
-    blocks: str
 
 
 class Compilation(BaseModel):
@@ -119,6 +133,10 @@ class Sites(BaseModel):
     models: list[ModelSite] = []
     lines: list[str] = []
     compile_calls: list[str] = []
+    compiler_disabled: bool = False
+    anomaly_detection: bool | None = None
+    errors: dict[str, str] = {}
+    """The probe's own, by the function of torch that it watched."""
     graphs: int = 0
     graph_breaks: list[Compilation] = []
     recompiles: list[Compilation] = []
@@ -138,6 +156,18 @@ class Recording(BaseModel):
     dataflow: Dataflow = Dataflow()
     sites: Sites = Sites()
     warnings: list[str] = []
+    own_files: list[str] = []
+    """The job's sources. Any other place is in a library."""
+    missing: list[str] = []
+    """A sentence for each instrument that failed. Its part of the recording is empty."""
+
+    def is_own(self, place: str) -> bool:
+        return split(place)[0] in self.own_files
+
+    @cached_property
+    def is_labelled(self) -> bool:
+        """Whether the operators have lines and modules. In a job that compiles, they do not."""
+        return any(operator.place for operator in self.operators)
 
     @cached_property
     def whole_seconds(self) -> float:
@@ -154,4 +184,9 @@ class Recording(BaseModel):
 
     def on_the_host(self, share: float) -> float:
         """An accelerator works on while the host is busy, so only its idle time can be won."""
-        return share if self.on_cpu else min(share, 1 - sum(self.line_shares.values()))
+        return share if self.on_cpu else min(share, self.idle_share)
+
+    @property
+    def idle_share(self) -> float:
+        """The share of an update in which no operator runs, or 0 where operators were not timed."""
+        return 1 - sum(self.line_shares.values()) if self.operators else 0.0

@@ -9,7 +9,16 @@ from outpace.diagnose.recording import Recording, split
 
 Found = Iterator[Finding]
 WORTH_SAYING = 0.03
-_LOADING = re.compile(r"batch|load|data|sampl|collate|fetch|read|next|getitem|tokeni|augment", re.IGNORECASE)
+_LOADING = re.compile(r"batch|load|data|sampl|collate|fetch|(?<!th)read|next|getitem|tokeni|augment", re.IGNORECASE)
+_READ_LATER = "If the value is only logged, keep it as a tensor and read it less often."
+_SYNC_ADVICE = {
+    "synchronize": "If it is only there for timing, call it less often.",
+    "equal": "If it is only a check, make it less often.",
+    **dict.fromkeys(
+        ("nonzero", "masked_select", "_unique2", "x[mask]"),
+        "The result's size depends on the data. A mask of fixed shape, as in `torch.where`, needs no wait.",
+    ),
+}
 # Below these, the cost of calling torch at all would pass for a finding.
 _HOST_SHARE, _HOST_SECONDS = 0.1, 0.002
 
@@ -32,41 +41,63 @@ def _own_seconds(seen: Recording, seconds: float) -> float:
     return seconds * max(0.0, 1 - sum(thread.seconds for thread in seen.stacks.threads) / seen.update_seconds)
 
 
-def host_work(seen: Recording) -> Found:
-    """Time at a line beyond its operators'. A line with no backward pass may be making the batch with them."""
-    computing: dict[str, float] = defaultdict(float)
+def _loading_seconds(seen: Recording) -> dict[str, float]:
+    """Return the time at each line in a DataLoader, or in a function that is named like one and calls no model."""
     learning = {operator.place for operator in seen.operators if operator.backward}
-    for operator in seen.operators:
-        computing[operator.place] += operator.seconds * (not operator.backward and seen.on_cpu)
-    waiting = {wait.place for wait in seen.dataflow.waits}
-    loading: dict[str, float] = defaultdict(float)
-    other: dict[str, float] = defaultdict(float)
+    passes = [stay for stay in seen.stacks.stays if stay.phase in ("forward", "backward", "optimizer")]
+    training = {name for stay in passes for name in stay.callers.split()}
+    seconds: dict[str, float] = defaultdict(float)
     for stay in seen.stacks.stays:
-        if stay.phase == "data" or (stay.phase == "between" and _LOADING.search(stay.callers)):
-            loading[stay.place] += _own_seconds(seen, stay.seconds) * (
-                stay.phase == "data" or stay.place not in learning
-            )
-        elif stay.phase in ("between", "forward") and not stay.in_torch and stay.place not in waiting:
-            other[stay.place] += _own_seconds(seen, stay.seconds)
-    share = seen.on_the_host(sum(loading.values()) / seen.update_seconds)
-    if share > WORTH_SAYING and sum(loading.values()) > _HOST_SECONDS:
-        workers = max((loader.workers for loader in seen.sites.loaders), default=0)
-        yield Finding(
-            kind="loader_stall",
-            title=f"Training waits for its data loader {share:.0%} of the time",
-            place=max(loading, key=lambda place: loading[place]),
-            share=share,
-            advice=f"Prepare batches in {'more ' * bool(workers)}DataLoader workers, or do that work once beforehand.",
-        )
-    for place, seconds in other.items():
-        seconds -= computing[place]
-        if (share := seen.on_the_host(seconds / seen.update_seconds)) > _HOST_SHARE and seconds > _HOST_SECONDS:
+        named = any(_LOADING.search(name) for name in set(stay.callers.split()) - training)
+        if stay.phase == "data" or (stay.phase == "between" and named and stay.place not in learning):
+            seconds[stay.place] += _own_seconds(seen, stay.seconds)
+    return seconds
+
+
+def loading(seen: Recording) -> Found:
+    seconds = _loading_seconds(seen)
+    share = seen.on_the_host(sum(seconds.values()) / seen.update_seconds)
+    if share <= WORTH_SAYING or sum(seconds.values()) <= _HOST_SECONDS:
+        return
+    place = max(seconds, key=lambda place: seconds[place])
+    if any(stay.place == place and stay.phase == "data" for stay in seen.stacks.stays):
+        more = "more " * any(loader.workers for loader in seen.sites.loaders)
+        title = "Training waits for its data loader"
+        advice = f"Prepare batches in {more}DataLoader workers, or do that work once beforehand."
+    else:
+        title = f"Training waits for `{split(place)[2]}` between its passes"
+        advice = "If that makes batches which do not depend on the model, make them ahead or in another process."
+    yield Finding(kind="loader_stall", title=title, place=place, share=share, advice=advice)
+
+
+def host_work(seen: Recording) -> Found:
+    """Find lines that take far longer than their operators do."""
+    computing: dict[str, float] = defaultdict(float)
+    if seen.is_labelled:
+        for operator in seen.operators:
+            computing[operator.place] += operator.seconds * (not operator.backward and seen.on_cpu)
+    elif seen.dataflow.lines:
+        computing.update({place: line.seconds * seen.on_cpu for place, line in seen.dataflow.lines.items()})
+    else:
+        return  # nothing says which lines run operators
+    # The whole time of a compiled model is sampled at the line that calls it.
+    phases = ("between", "forward") if seen.is_labelled else ("between",)
+    explained = {wait.place for wait in seen.dataflow.waits} | _loading_seconds(seen).keys()
+    sampled: dict[str, float] = defaultdict(float)
+    for stay in seen.stacks.stays:
+        if stay.phase in phases and not stay.in_torch and stay.place not in explained:
+            sampled[stay.place] += _own_seconds(seen, stay.seconds)
+    for place, whole in sampled.items():
+        # The two times are of different updates, so a small excess may be noise.
+        seconds = whole - computing[place]
+        share = seen.on_the_host(seconds / seen.update_seconds)
+        if share > _HOST_SHARE and seconds > max(_HOST_SECONDS, 2 * computing[place]):
             yield Finding(
                 kind="host_work",
-                title=f"One line spends {share:.0%} of the time outside torch's operators",
+                title=f"One line takes {share:.0%} of the time, beyond its torch operators in a usual update",
                 place=place,
                 share=share,
-                advice="Vectorise it, do it less often, or move it out of the loop. It may be Python, I/O or a sleep.",
+                advice="It may be Python, I/O, a sleep or periodic work. Make it cheaper, or do it less often.",
             )
 
 
@@ -94,18 +125,25 @@ def repeats(seen: Recording) -> Found:
 
 
 def syncs(seen: Recording) -> Found:
-    idle = max(0.0, seen.on_the_host(1.0) - sum(finding.share for finding in (*gil(seen), *host_work(seen))))
-    for wait in [wait for wait in seen.dataflow.waits if wait.kind != "collective"]:
-        often = "on every micro-batch" if wait.count >= seen.micro_batches > 1 else "in every update"
+    explained = sum(finding.share for finding in (*gil(seen), *loading(seen), *host_work(seen)))
+    idle = max(0.0, seen.idle_share - explained)
+    copied = {wait.place for wait in seen.dataflow.waits if wait.kind == "cpu"}
+    for wait in seen.dataflow.waits:
+        # `x.cpu().numpy()` waits once.
+        if wait.kind == "collective" or (wait.kind in ("numpy", "tolist", "item") and wait.place in copied):
+            continue
+        often = "in every update" if seen.dataflow.updates > 1 else "in the one update that was followed"
+        if seen.micro_batches > 1 and wait.count % seen.micro_batches == 0:
+            often = "on every micro-batch"
         waited = sum(stay.seconds for stay in seen.stacks.stays if stay.place == wait.place) / seen.update_seconds
-        free = " It costs nothing on this CPU, but stalls an accelerator." if seen.on_cpu else ""
+        does = "would make the host wait for an accelerator" if seen.on_cpu else "makes the host wait for the device"
         yield Finding(
             kind="sync",
-            title=f"`{wait.kind}` syncs the host with the device {often} ({wait.count} an update)",
+            title=f"`{wait.kind}` {does} {often} ({wait.count} an update)",
             place=wait.place,
             # Once the queue has drained, the device idles until the host has refilled it.
             share=0.0 if seen.on_cpu else min(idle, 1.0 if waited > WORTH_SAYING / 3 else waited),
-            advice=f"Keep the value as a tensor, and read it only when it is logged.{free}",
+            advice=_SYNC_ADVICE.get(wait.kind, _READ_LATER) + " On this CPU there is no wait." * seen.on_cpu,
         )
 
 
@@ -122,10 +160,10 @@ def communication(seen: Recording) -> Found:
             title=f"The ranks sync in a collective {call.count} times an update",
             place=call.place,
             share=(share := min(exposed, waited[call.place] / seen.update_seconds)),
-            advice="Add the values up locally, and reduce them once, or only when they are logged.",
+            advice="If the values are only summed or logged, add them up locally and reduce them once.",
         )
         exposed -= share
-    if flow.reductions > 1:
+    if flow.reductions > 1 and seen.micro_batches > 1:
         yield Finding(
             kind="sync",
             title=f"DDP syncs the gradients on every micro-batch ({flow.reductions} an update)",
@@ -139,13 +177,13 @@ def communication(seen: Recording) -> Found:
             kind="communication",
             title=f"Communication that no computation hides takes {exposed:.0%} of the time",
             share=exposed,
-            advice="Try other bucket sizes, `gradient_as_bucket_view`, or more work between reductions. "
-            "Ranks with uneven work wait here too.",
+            advice="Try other bucket sizes, or `gradient_as_bucket_view`. " * bool(flow.reductions)
+            + "More work between reductions hides more. Ranks with uneven work wait here too.",
         )
 
 
 def recompute(seen: Recording) -> Found:
-    if (share := seen.dataflow.recompute_share * sum(seen.line_shares.values())) > WORTH_SAYING:
+    if (share := seen.dataflow.recompute_share * (1 - seen.idle_share)) > WORTH_SAYING:
         yield Finding(
             kind="recompute",
             title=f"Recomputing activations takes {share:.0%} of the time",
@@ -154,4 +192,4 @@ def recompute(seen: Recording) -> Found:
         )
 
 
-DETECTORS: list[Callable[[Recording], Found]] = [gil, host_work, repeats, syncs, communication, recompute]
+DETECTORS: list[Callable[[Recording], Found]] = [gil, loading, host_work, repeats, syncs, communication, recompute]

@@ -150,6 +150,8 @@ class Trial(BaseModel):
     """With a score as the objective, `speedup` is only its stand-in for the search."""
     place: str = ""
     """The nodes or GPUs, where those were not simply this machine's."""
+    without_effect: dict[str, str] = {}
+    """The changes that did not reach the job or never ran, each with a sentence that says so."""
 
     @property
     def label(self) -> str:

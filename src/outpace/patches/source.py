@@ -79,11 +79,13 @@ class Source:
     @functools.cached_property
     def _rebound(self) -> set[str]:
         """As `F` is in `B, T, F = x.shape`."""
+        binding = (cst.AssignTarget, cst.AnnAssign, cst.For, cst.CompFor, cst.NamedExpr)
         targets = [
-            n
-            for t in self.all(cst.AssignTarget)
-            for n in within(t, cst.Name)
-            if not isinstance(self.parent(n), cst.Attribute)
+            name
+            for node in self.nodes
+            if isinstance(node, binding)
+            for name in within(node.target, cst.Name)
+            if not isinstance(self.parent(name), cst.Attribute)
         ]
         return {name.value for name in (*targets, *(parameter.name for parameter in self.all(cst.Param)))}
 

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from . import device, places
+from .compile_targets import CompileTargets
 from .model import dtype_name
 from .nesting import Nesting
 
@@ -72,6 +73,8 @@ class Dataflow(TorchDispatchMode):  # type: ignore[misc]
         self._live_bytes = self._reductions = 0
         self._autocast = False
         self._called_at = ""
+        self._backward_passes: set[int] = set()
+        self.targets = CompileTargets(where)
         for tensor in resident:
             self._value(device.local(tensor)).on_device = True
         self._nesting = Nesting(self._enter_module)
@@ -96,7 +99,8 @@ class Dataflow(TorchDispatchMode):  # type: ignore[misc]
         name, stack = func._overloadpacket.__name__, self._where.of(frame)
         phase = "backward" if torch._C._current_graph_task_id() != -1 else places.phase(frame)
         self._active.update(stack)
-        self._seconds["recompute" if phase == "backward" and torch.is_grad_enabled() else "other"] += seconds
+        self._backward_passes.add(torch._C._current_graph_task_id())
+        self._seconds["recompute" if places.recomputing(frame) else "other"] += seconds
         arguments = tree_flatten((args, kwargs))[0]
         outputs = [tensor for tensor in tree_flatten(output)[0] if _is_plain(tensor)]
         times = self._number(func, arguments, [*_written(func, args, kwargs)], outputs)
@@ -176,7 +180,10 @@ class Dataflow(TorchDispatchMode):  # type: ignore[misc]
 
     def _enter_module(self, name: str, module: Any, args: Any) -> None:
         self._autocast |= device.autocasts(self._device.type)
-        if torch.is_grad_enabled() and getattr(module, "require_backward_grad_sync", False):
+        if not torch.is_grad_enabled():
+            return
+        self.targets.see_call(module, sys._getframe(), outermost=not self._nesting.current)
+        if getattr(module, "require_backward_grad_sync", False):
             self._reductions += 1
             self._called_at = self._where.nearest(sys._getframe())
 
@@ -195,7 +202,8 @@ class Dataflow(TorchDispatchMode):  # type: ignore[misc]
             ],
             "recompute_share": self._seconds["recompute"] / (sum(self._seconds.values()) or 1.0),
             "peak_bytes": dict(self._peaks),
-            "reductions": self._reductions,
+            # An evaluation with gradients on has no backward pass, and so reduces nothing.
+            "reductions": min(self._reductions, len(self._backward_passes - {-1})),
             "reduced_at": self._called_at,
             "autocast": self._autocast,
         }

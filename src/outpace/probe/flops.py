@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from time import perf_counter
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch.utils import flop_counter
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import device
+from . import device, places
 
 
 class Counter(TorchDispatchMode):  # type: ignore[misc]
@@ -20,21 +21,32 @@ class Counter(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
-        # Gradient mode inside a backward pass means recomputation, which model FLOPs leave out.
-        if not (self.in_backward and torch.is_grad_enabled()):
+        if not (self.in_backward and places.recomputing(sys._getframe())):  # model FLOPs leave that out
             self.total += _count(func._overloadpacket, args, kwargs or {}, output)
         return output
 
 
 def _count(operator: Any, args: Any, kwargs: dict[str, Any], output: Any) -> int:
     if operator in flop_counter.flop_registry:
-        return int(flop_counter.flop_registry[operator](*args, **kwargs, out_val=output))
+        dense = flop_counter.flop_registry[operator](*args, **kwargs, out_val=output)
+        return int(dense * _density(args))
     name = operator.__name__
+    if name.startswith(("mkldnn_rnn_layer", "_cudnn_rnn")) and "flatten" not in name:
+        weights = args[1:3] if name.startswith("mkldnn") else [w for w in args[1] if w.dim() == 2]
+        steps = args[0].numel() // args[0].shape[-1]
+        return int((4 if name.endswith("backward") else 2) * steps * sum(w.numel() for w in weights))
     if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
         backward = name.endswith("backward")
         query, key = args[1:3] if backward else args[:2]
         return int((8 if backward else 4) * query.numel() * key.shape[-2])
     return 0
+
+
+def _density(args: Any) -> float:
+    """Return the share of a sparse operand that is stored. torch's formulas take it for dense."""
+    layouts = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+    sparse = [argument for argument in args if torch.is_tensor(argument) and argument.layout in layouts]
+    return min((tensor._nnz() / max(1, tensor.numel()) for tensor in sparse), default=1.0)
 
 
 def matmul_peak(place: Any, dtype: Any) -> float:

@@ -16,7 +16,7 @@ _PACKAGES = "-packages" + os.sep
 # The outermost of these on a stack gives its phase, except that communication wins from anywhere.
 _PHASES = (
     ("utils/data/", "data"),
-    ("autograd/", "backward"),
+    ("autograd/__init__.py", "backward"),
     ("optim/", "optimizer"),
     ("nn/utils/clip_grad", "optimizer"),
     ("nn/modules/module.py", "forward"),
@@ -53,6 +53,21 @@ def phase(frame: FrameType | None) -> str:
         name = next((name for part, name in _PHASES if in_torch(outer, part)), None)
         found = name or found
     return found
+
+
+def recomputing(frame: FrameType | None) -> bool:
+    """Return whether a backward pass is running forward code again, as checkpointing does.
+
+    Gradient mode alone does not show it: `create_graph=True` turns that on too.
+    """
+    if torch._C._current_graph_task_id() == -1 or not torch.is_grad_enabled():
+        return False
+    for outer in frames(frame):
+        if in_torch(outer, "autograd/__init__.py"):
+            break
+        if in_torch(outer, "nn/modules/module.py") or in_torch(outer, "utils/checkpoint.py"):
+            return True
+    return False
 
 
 class Places:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any
 
@@ -21,15 +22,21 @@ class Profiler:
     def __init__(self, config: dict[str, Any]) -> None:
         self._config, self._where = config, Places(config)
         self._sites = Sites(self._where)
+        self._uncompiled = contextlib.ExitStack()
         self._instrument: Any = ModuleTrace(self._where) if config["trace_modules"] else None
 
     def obey(self, order: dict[str, Any], place: Any) -> dict[str, Any]:
         """Reports what the instrument in use has seen, and starts the next one if the order names it."""
+        self._uncompiled.close()
         answer = self._instrument.report() if self._instrument else {}
+        if isinstance(self._instrument, Dataflow):
+            answer["models"] = self._sites.models(self._instrument.targets)
         self._instrument = None
         if order["order"] == "sites":
             sizes = {name: sum(map(_bytes, tensors)) for name, tensors in self._sites.resident().items()}
             return {**self._sites.report(), "resident_bytes": sizes}
+        if order["order"] in ("dataflow", "microbenchmark"):
+            self._run_uncompiled()
         if order["order"] == "stacks":
             self._instrument = Stacks(self._where)
         elif order["order"] == "operators":
@@ -45,6 +52,14 @@ class Profiler:
         elif order["order"] == "microbenchmark":
             self._instrument = Microbenchmark(order["module"], place)
         return answer
+
+    def _run_uncompiled(self) -> None:
+        """Turn compilation off until the next order: compiled code hides its modules and operators.
+
+        Under `fullgraph=True`, torch raises an error where an instrument makes it skip a function.
+        """
+        if compiled_graphs() and hasattr(torch.compiler, "set_stance"):  # torch 2.6+
+            self._uncompiled.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 def _bytes(tensor: Any) -> int:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import places
+from .compile_targets import CompileTargets
 
 
 class Sites:
@@ -19,37 +23,74 @@ class Sites:
         self._optimizers: list[tuple[Any, str]] = []
         self._loaders: dict[int, tuple[Any, str]] = {}
         self._iterated: set[int] = set()
-        self._models: list[dict[str, Any]] = []
+        self._fusable: dict[int, bool] = {}
+        """Of each optimizer that has stepped."""
+        self._models: list[tuple[Any, str, str, Any]] = []
+        """An optimizer, a line that makes it, and a name there of the model that it trains."""
         self._lines: set[str] = set()
         self._compile_calls: list[str] = []
-        _after(torch.optim.Optimizer, "__init__", self._see_optimizer)
-        _after(torch.utils.data.DataLoader, "__init__", self._see_loader)
-        _after(torch.utils.data.DataLoader, "__iter__", self._see_iteration)
-        _after(torch, "compile", self._see_compile)
-        _after(torch, "set_num_threads", lambda frame, *_: self._lines.update(where.of(frame)))
+        self._errors: dict[str, str] = {}
+        self._after(torch.optim.Optimizer, "__init__", self._see_optimizer)
+        self._after(torch.utils.data.DataLoader, "__init__", self._see_loader)
+        self._after(torch.utils.data.DataLoader, "__iter__", self._see_iteration)
+        self._after(torch, "compile", self._see_compile)
+        self._after(torch, "set_num_threads", lambda frame, *_, **__: self._lines.update(where.of(frame)))
+        register_optimizer_step_post_hook(torch._disable_dynamo(lambda optimizer, *_: self._see_step(optimizer)))
 
-    def _see_compile(self, frame: FrameType, *_: Any) -> None:
-        if not places.importing_a_library(frame):  # bitsandbytes decorates helpers that the job may never call
+    def _after(self, owner: Any, name: str, see: Callable[..., None]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            with self._noting_errors(f"{owner.__name__}.{name}"):
+                see(sys._getframe(1), *args, **kwargs)
+            return result
+
+        setattr(owner, name, wrapper)
+
+    @contextlib.contextmanager
+    def _noting_errors(self, watched: str) -> Iterator[None]:
+        """Keep an error from the job. These hooks are in every launch, so it would cost the whole profile."""
+        try:
+            yield
+        except Exception as error:
+            self._errors[watched] = f"{type(error).__name__}: {error}"
+
+    def _see_step(self, optimizer: Any) -> None:
+        if id(optimizer) not in self._fusable:
+            self._fusable[id(optimizer)] = False
+            with self._noting_errors("Optimizer.step"):
+                self._fusable[id(optimizer)] = _can_be_fused(optimizer)
+
+    def _see_compile(self, frame: FrameType, *_: Any, disable: bool = False, **options: Any) -> None:
+        # bitsandbytes decorates helpers that the job may never call
+        if not disable and not places.importing_a_library(frame):
             self._compile_calls.append(self._where.nearest(frame))
 
-    def _see_loader(self, frame: FrameType, loader: Any, *_: Any) -> None:
+    def _see_loader(self, frame: FrameType, loader: Any, *_: Any, **__: Any) -> None:
         self._loaders[id(loader)] = loader, self._where.nearest(frame)
 
     def _see_iteration(self, frame: FrameType, loader: Any) -> None:
         if torch.is_grad_enabled():
             self._iterated.add(id(loader))
 
-    def _see_optimizer(self, frame: FrameType, optimizer: Any, *_: Any) -> None:
+    def _see_optimizer(self, frame: FrameType, optimizer: Any, *_: Any, **__: Any) -> None:
         self._optimizers.append((optimizer, self._where.nearest(frame)))
         trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
         for outer in places.frames(frame):
             place = self._where.at(outer)
-            named = dict(outer.f_locals) if place else {}
-            owner = named.pop("self", None)
-            named.update({f"self.{name}": thing for name, thing in getattr(owner, "__dict__", {}).items()})
-            for name, thing in named.items():
+            for name, thing in _names_in(outer).items() if place else ():
                 if issubclass(type(thing), torch.nn.Module) and trained <= set(map(id, thing.parameters())):
-                    self._models.append({"place": place, "name": name, "blocks": _blocks(thing)})
+                    self._models.append((optimizer, place or "", name, thing))
+
+    def models(self, targets: CompileTargets) -> list[dict[str, Any]]:
+        """Return each name of a trained model, innermost line first, with what an update calls of it."""
+        return [
+            {"place": place, "name": name, **targets.describe(model)}
+            for optimizer, place, name, model in self._models
+            if id(optimizer) in self._fusable
+        ]
 
     def report(self) -> dict[str, Any]:
         loaders = [
@@ -59,14 +100,29 @@ class Sites:
             if key in self._iterated
         ]
         optimizers = [
-            {"place": place, "rule": type(optimizer).__name__, "fused": bool(optimizer.defaults.get("fused"))}
+            {
+                "place": place,
+                "rule": type(optimizer).__name__,
+                "fused": bool(optimizer.defaults.get("fused")),
+                "fusable": self._fusable[id(optimizer)],
+                "foreach": bool(optimizer.defaults.get("foreach")),
+            }
             for optimizer, place in self._optimizers
+            if id(optimizer) in self._fusable
         ]
-        found = {"optimizers": optimizers, "loaders": loaders, "models": self._models, "lines": sorted(self._lines)}
-        return {**found, "compile_calls": self._compile_calls, **_compilation(self._where)}
+        return {
+            "optimizers": optimizers,
+            "loaders": loaders,
+            "errors": self._errors,
+            "lines": sorted(self._lines),
+            "compile_calls": self._compile_calls,
+            "compiler_disabled": os.environ.get("TORCHDYNAMO_DISABLE") == "1",
+            "anomaly_detection": torch.is_anomaly_enabled(),
+            **_compilation(self._where),
+        }
 
     def resident(self) -> dict[str, list[Any]]:
-        optimizers = [optimizer for optimizer, _ in self._optimizers]
+        optimizers = [optimizer for optimizer, _ in self._optimizers if id(optimizer) in self._fusable]
         weights = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
         states = [state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, dict)]
         return {
@@ -76,29 +132,28 @@ class Sites:
         }
 
 
-def _after(owner: Any, name: str, see: Callable[..., None]) -> None:
-    original = getattr(owner, name)
+def _names_in(frame: FrameType) -> dict[str, Any]:
+    """Return what the frame's code can name: the globals that it uses, its locals, and attributes of `self`."""
+    code = frame.f_code
+    named = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
+    named = {name: thing for name, thing in named.items() if name not in code.co_varnames + code.co_cellvars}
+    named.update(frame.f_locals)
+    owner = named.pop("self", None)
+    named.update({f"self.{name}": thing for name, thing in getattr(owner, "__dict__", {}).items()})
+    return named
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        see(sys._getframe(1), *args)
-        return result
 
-    setattr(owner, name, wrapper)
-
-
-def _blocks(model: Any) -> str:
-    """The path of the list of like layers that holds most of the weights."""
-    stacks = {
-        path: sum(p.numel() for p in module.parameters())
-        for path, module in model.named_modules()
-        if isinstance(module, (torch.nn.ModuleList, torch.nn.Sequential))
-        and len(module) > 1
-        and len({type(child) for child in module}) == 1
-        and all(part.isidentifier() for part in path.split("."))
-    }
-    return max(stacks, key=lambda path: stacks[path], default="")
+def _can_be_fused(optimizer: Any) -> bool:
+    """Return whether this torch has a fused kernel for the optimizer, its parameters and its gradients."""
+    usual = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+    if not usual or "fused" not in optimizer.defaults or optimizer.defaults.get("differentiable"):
+        return False
+    devices = torch.utils._foreach_utils._get_fused_kernels_supported_devices()
+    return all(
+        p.device.type in devices and p.is_floating_point() and (p.grad is None or p.grad.layout == torch.strided)
+        for group in optimizer.param_groups
+        for p in group["params"]
+    )
 
 
 def compiled_graphs() -> int:

@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, MaxNLocator
 
-from outpace.diagnose.diagnosis import PHASES
+from outpace.diagnose.diagnosis import PHASES, named_phases
+from outpace.diagnose.missing import unless_it_fails
 from outpace.report.view import View
 
 _INK, _GOOD, _BAD = "#777f8c", "#1a8a55", "#cf4338"
@@ -33,14 +34,19 @@ def draw(view: View) -> dict[str, str]:
             ("phases", 1.8, _phases),
             ("directions", 2.8, _directions),
         ):
-            figure = Figure(figsize=(8, height), layout="constrained")
-            if plot(figure.subplots(), view):
-                figure.legend(loc="outside upper left", ncols=3 if name == "directions" else 7)
-                text = io.StringIO()
-                blank = dict.fromkeys(("Date", "Creator", "Format", "Type"))
-                figure.savefig(text, format="svg", transparent=True, metadata=blank)
-                charts[name] = text.getvalue()[text.getvalue().index("<svg") :]
+            with unless_it_fails(f"the chart of the {name}", view.failed_parts):
+                figure = Figure(figsize=(8, height), layout="constrained")
+                if plot(figure.subplots(), view):
+                    figure.legend(loc="outside upper left", ncols=3 if name == "directions" else 7)
+                    charts[name] = _svg(figure)
     return charts
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    blank = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    figure.savefig(text, format="svg", transparent=True, metadata=blank)
+    return text.getvalue()[text.getvalue().index("<svg") :]
 
 
 def _trajectory(axes: Axes, view: View) -> bool:
@@ -98,10 +104,13 @@ def _phases(axes: Axes, view: View) -> bool:
     if not bars[0][1]:
         return False
     starts = [0.0] * len(bars)
+    labels = dict(zip(bars[0][1], named_phases(bars[0][1]), strict=True))
     for phase, colour in zip(PHASES, _PHASE_COLOURS, strict=True):
         widths = [shares.get(phase, 0.0) * seconds * 1000 for _, shares, seconds in bars]
         if any(widths):
-            axes.barh([bar[0] for bar in bars], widths, left=starts, color=colour, label=phase, height=0.6)
+            axes.barh(
+                [bar[0] for bar in bars], widths, left=starts, color=colour, label=labels.get(phase, phase), height=0.6
+            )
             starts = [start + width for start, width in zip(starts, widths, strict=True)]
     axes.invert_yaxis()
     axes.set_xlabel("milliseconds an update")

@@ -6,14 +6,18 @@ from typing import Any
 import jinja2
 
 from outpace import units
-from outpace.report.view import View, diagnosis_rows
+from outpace.diagnose.missing import unless_it_fails
+from outpace.report.view import View
 from outpace.text import fenced, printable
 
 
 def html(view: View) -> str:
-    from outpace.report import charts  # matplotlib takes half a second to import
+    drawn: dict[str, str] = {}
+    with unless_it_fails("the charts", view.failed_parts):
+        from outpace.report import charts  # matplotlib takes half a second to import
 
-    return _render("report.html", view, charts=charts.draw(view))
+        drawn = charts.draw(view)
+    return _render("report.html", view, charts=drawn)
 
 
 def markdown(view: View) -> str:
@@ -30,7 +34,7 @@ def _render(name: str, view: View, **more: Any) -> str:
         keep_trailing_newline=True,
     )
     templates.filters |= {"duration": units.duration, "size": units.size, "text": _as_text, "fenced": fenced}
-    baseline = diagnosis_rows(view.diagnosis) if view.diagnosis else []
+    baseline = view.baseline_rows
     return printable(templates.get_template(name).render(view=view, outcome=view.outcome, baseline=baseline, **more))
 
 

@@ -1,10 +1,12 @@
 """A profile in words, the same for people and for patch authors."""
 
+from outpace.diagnose.diagnosis import named_phases
 from outpace.diagnose.finding import Finding
 from outpace.diagnose.profile import Microbenchmark, Profile
-from outpace.units import duration, size
+from outpace.units import count, duration, size
 
 Table = list[tuple[str, ...]]
+_RESIDENT = {"weights": "the optimizer's weights"}
 
 
 def finding_rows(findings: list[Finding]) -> Table:
@@ -24,21 +26,27 @@ def tables(profile: Profile, most_rows: int) -> dict[str, Table]:
     found = {"Findings": finding_rows(profile.findings), "Hot spots": finding_rows(profile.hot_spots)}
     for heading, rows in shares.items():
         found[heading] = [(f"{r.share:.0%}", r.name, r.place * (r.place != r.name)) for r in rows[:most_rows]]
-    peaks = {f"peak in {phase}": peak for phase, peak in profile.peak_bytes.items() if phase != "between"}
-    found["Tensor memory"] = [(size(number), name) for name, number in (profile.resident_bytes | peaks).items()]
+    peaks = {
+        f"live tensors at most, in {phase}": peak for phase, peak in profile.peak_bytes.items() if phase != "between"
+    }
+    resident = {_RESIDENT.get(name, name): number for name, number in profile.resident_bytes.items()}
+    found["Tensor memory"] = [(size(number), name) for name, number in (resident | peaks).items()]
     return {heading: rows for heading, rows in found.items() if rows}
 
 
+def phases(shares: dict[str, float]) -> str:
+    return ", ".join(f"{phase} {share:.0%}" for phase, share in named_phases(shares).items() if share >= 0.005)
+
+
 def headline(profile: Profile) -> str:
-    phases = ", ".join(f"{phase} {share:.0%}" for phase, share in profile.phase_shares.items() if share >= 0.005)
-    return f"An update takes {duration(profile.update_seconds)}: {phases}."
+    return f"An update takes {duration(profile.update_seconds)}: {phases(profile.phase_shares)}."
 
 
 def plain(profile: Profile) -> str:
     parts = [[f"{heading}:", *("  ".join(row) for row in rows)] for heading, rows in tables(profile, 6).items()]
-    return "\n".join([headline(profile), *(line for part in parts for line in part)])
+    return "\n".join([headline(profile), *profile.missing, *(line for part in parts for line in part)])
 
 
 def microbenchmark_row(found: Microbenchmark) -> str:
     times = f"forward {duration(found.forward_seconds)}, backward {duration(found.backward_seconds)}"
-    return f"{times}, on {', '.join(found.inputs)}; called {found.calls} times an update"
+    return f"{times}, on {', '.join(found.inputs)}; called {count(found.calls, 'time')} an update"

@@ -1,4 +1,4 @@
-"""Progress on stderr: a live line with the time remaining on a terminal, plain lines elsewhere."""
+"""Progress on stderr: a live line with what is left of the time limit on a terminal, plain lines elsewhere."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,6 @@ class Display:
         self.console = console(stderr=True)
         self._started = clock.now()
         self._deadline = self._started + budget_seconds
-        self._expected_end: float | None = None
         self._activity = "starting"
         # Redrawn once a second only: the harness shares the machine with what it times.
         self._live = Live(console=self.console, get_renderable=self._line, refresh_per_second=1, transient=True)
@@ -29,7 +28,7 @@ class Display:
         self.console.print(f"[{self._elapsed()}] {line}")
 
     def expect(self, seconds: float) -> None:
-        self._expected_end = min(clock.now() + seconds, self._deadline)
+        """Not shown."""
 
     @contextlib.contextmanager
     def shown(self) -> Iterator["Display"]:
@@ -50,10 +49,9 @@ class Display:
         return _shown(clock.now() - self._started)
 
     def _remaining(self) -> str:
-        now = clock.now()
-        if self._expected_end is None or self._expected_end < now:
-            return f"at most {_shown(self._deadline - now)} left"
-        return f"about {_shown(self._expected_end - now)} left"
+        """Say what is left of the limit. How long a launch compiles, or how many pairs follow, is not known ahead."""
+        left = self._deadline - clock.now()
+        return f"{_shown(left)} of the time limit left" if left > 0 else "past the time limit"
 
 
 def _shown(seconds: float) -> str:

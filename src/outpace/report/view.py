@@ -1,13 +1,13 @@
 """A run as every report shows it: the records, and the sentences that they share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from outpace.diagnose.diagnosis import Diagnosis
 from outpace.diagnose.profile import Profile
-from outpace.journal.records import Change, Cost, Offer, Outcome, Setup, Trial, Usage, label
+from outpace.journal.records import Change, Cost, Note, Offer, Outcome, Setup, Trial, Usage, label
 from outpace.journal.store import Run
 from outpace.report import profile_text
 from outpace.report.evolution import Evolution
@@ -41,6 +41,8 @@ class View:
     trials: list[Trial]
     costs: list[Cost]
     path: Path
+    failed_parts: list[str] = field(default_factory=list)
+    """A sentence for each chart or page that could not be made."""
 
     @classmethod
     def of(cls, run: Run, path: Path) -> "View":
@@ -61,9 +63,42 @@ class View:
         """Of a long run, the latest. The JSON report has them all."""
         return self.trials[-_MOST_ROWS:]
 
+    @cached_property
+    def baseline(self) -> Diagnosis | None:
+        """The baseline's figures for every part of the report: the confirming pairs', or else the doctor's."""
+        found, measured = self.diagnosis, self.outcome.measurement
+        if found is None or measured is None:
+            return found
+        faster = found.update_seconds / measured.update_seconds[0]
+        # Other work states its figures in rows, and the table of before and after has these.
+        repeated = {"Call", *(name for name, _, _ in measured.rows)}
+        figures = {
+            "update_seconds": measured.update_seconds[0],
+            "startup_seconds": measured.startup_seconds[0],
+            "peak_bytes": measured.peak_bytes[0],
+            "phase_shares": measured.phase_shares[0],
+            "samples_per_second": found.samples_per_second * faster,
+            "tokens_per_second": found.tokens_per_second and found.tokens_per_second * faster,
+            "mfu": found.mfu and found.mfu * faster,
+            "facts": [fact for fact in found.facts if fact[0] not in repeated],
+        }
+        return found.model_copy(update=figures)
+
+    @property
+    def baseline_rows(self) -> Rows:
+        return diagnosis_rows(self.baseline) if self.baseline else []
+
     @property
     def profile(self) -> Profile | None:
-        return self.run.get("profile", Profile)
+        profile = self.run.get("profile", Profile)
+        if profile and self.baseline and not profile.timed_itself:
+            profile.update_seconds = self.baseline.update_seconds
+            profile.phase_shares = self.baseline.phase_shares or profile.phase_shares
+        return profile
+
+    @property
+    def missing(self) -> list[str]:
+        return [*missing_from(self.run), *self.failed_parts]
 
     @property
     def profile_tables(self) -> dict[str, profile_text.Table]:
@@ -151,7 +186,7 @@ class View:
             lines.append(f"Your instruction was read as: {'; '.join(described)}.")
         if any(change.author in ("model", "agent") for change in outcome.changes):
             lines.append("A language model wrote part of the patch. Read it before you apply it.")
-        return [*lines, *outcome.notes]
+        return list(dict.fromkeys([*lines, *outcome.notes, *self.missing]))
 
     @property
     def next_step(self) -> str:
@@ -188,7 +223,8 @@ class View:
         ]
         for conflict in found.conflicts:
             what = ("crashes" if conflict.cause == "broken" else "fails a check") + ", and is banned" * conflict.banned
-            kind = "Conflict" if len(conflict.settings) > 1 else "Bad value"
+            alone = "Bad patch" if next(iter(conflict.settings), "").startswith("patch:") else "Bad value"
+            kind = "Conflict" if len(conflict.settings) > 1 else alone
             rows.append((kind, f"{label(conflict.settings, ' with ')} {'' if conflict.banned else 'probably '}{what}"))
         rows += [
             ("Experience", f"{s.name}: {count(s.trials, 'trial')}, {s.similarity:.0%} alike") for s in found.experience
@@ -214,8 +250,8 @@ class View:
             rows.insert(2, ("First start, filling caches", "", duration(measured.first_startup_seconds)))
         if measured.reserved_bytes:
             rows.append(("Reserved by the allocator", *map(size, measured.reserved_bytes)))
-        if self.diagnosis and self.diagnosis.mfu and self.outcome.level != "precision":  # which has another peak
-            work = self.diagnosis.mfu * self.diagnosis.update_seconds
+        if self.baseline and self.baseline.mfu and self.outcome.level != "precision":  # which has another peak
+            work = self.baseline.mfu * self.baseline.update_seconds
             rows.append(("MFU", *(f"{work / seconds:.1%}" for seconds in measured.update_seconds)))
         return [(name, before, after) for name, before, after in rows]
 
@@ -273,6 +309,7 @@ class View:
             "patches": [offer.as_json() for offer in self.offers],
             "evolution": self.evolution and self.evolution.as_json(),
             "profile": profile.as_json() if (profile := self.profile) else None,
+            "missing": self.missing,
             "restrictions": self.setup.options.restrictions.model_dump(),
             "model_usage": usage.model_dump() if (usage := self.run.get("usage", Usage)) else None,
             "cost_seconds": sum(cost.seconds for cost in self.costs),
@@ -285,13 +322,19 @@ def _factor(estimate: float, low: float | None, high: float | None) -> str:
     return f"{estimate:.2f}x" + (f" ({low:.2f} to {high:.2f})" if low and high else "")
 
 
+def missing_from(run: Run) -> list[str]:
+    """Return a sentence for each part of the run's profile, and each rewrite, that failed."""
+    profile = run.get("profile", Profile)
+    return [*(note.text for note in run.all("no_profile", Note)), *(profile.missing if profile else [])]
+
+
 def diagnosis_rows(found: Diagnosis) -> Rows:
-    if found.facts:
+    if found.facts or not found.phase_shares:
         return [*found.facts, *[("Hardware", found.machine.hardware)] * bool(found.machine.hardware)]
     speed = f"{found.samples_per_second:,.1f} samples a second"
     rows = [
         ("Update", f"{duration(found.update_seconds)}, after {duration(found.startup_seconds)} of start-up"),
-        ("Time in", ", ".join(f"{p} {share:.0%}" for p, share in found.phase_shares.items() if share >= 0.005)),
+        ("Time in", profile_text.phases(found.phase_shares)),
         ("Peak memory", size(found.peak_bytes) + (" a rank" if found.machine.ranks > 1 else "")),
         (
             "Throughput",
@@ -310,5 +353,5 @@ def diagnosis_rows(found: Diagnosis) -> Rows:
             "Noise",
             f"about {found.noise:.1%} between identical runs; a gain of {found.detectable_gain:.0%} can be shown",
         ),
-        ("Repeats", "yes, bit for bit" if found.repeats == "bitwise" else "yes, up to rounding"),
+        ("Repeats", f"yes, {'bit for bit' if found.repeats == 'bitwise' else 'up to rounding'}, with fixed seeds"),
     ]

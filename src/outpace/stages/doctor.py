@@ -1,5 +1,6 @@
 """Stage 2: run the baseline, and find out whether and how well it can be judged."""
 
+from outpace.diagnose import missing
 from outpace.diagnose.diagnosis import Diagnosis
 from outpace.errors import UnobservableError
 from outpace.job import variant
@@ -37,25 +38,30 @@ def doctor(context: Context) -> tuple[Workload, Diagnosis]:
         f"baseline: {', '.join(diagnosis.facts[0]) if diagnosis.facts else usual}, isolated by {setup.isolation}"
     )
     if not run.keys("profile") and not run.keys("no_profile"):
-        _profile(context, workload)
+        _profile(context, workload, diagnosis)
     return workload, diagnosis
 
 
-def _profile(context: Context, workload: Workload) -> None:
-    """And the rewrites that it suggests. A job that cannot be profiled can still be searched."""
+def _profile(context: Context, workload: Workload, diagnosis: Diagnosis) -> None:
+    """Store the profile and the rewrites that it suggests. A job that cannot be profiled can still be searched."""
     menu, run = Menu.of(context.workspace.project, context.run), context.run
-    try:
-        seen = workload.profile(menu.variant({}))
-    except LaunchFailed as failure:
-        if failure.cause != "out_of_time":
-            run.put(
-                "no_profile", Note(text=f"No profile was made, and so no rewrite: watched, the job {failure.summary}.")
-            )
-        return
+    part = "the profile, and so every rewrite"
+    failed: list[str] = []
+    seen = None
+    with missing.unless_it_fails(part, failed):
+        try:
+            seen = workload.profile(menu.variant({}))
+        except LaunchFailed as failure:
+            if failure.cause != "out_of_time":
+                failed.append(missing.sentence(part, f"Under the profiler the job {failure.summary}"))
+    if failed:
+        run.put("no_profile", Note(text=failed[0]))
     if seen is None:
         return
     profile, scene = seen
-    for patch in rewrites.find(menu.texts, scene):
+    profile.update_seconds = diagnosis.update_seconds
+    profile.timed_itself = False
+    for patch in rewrites.find(menu.texts, scene, profile.missing):
         run.put("offer", Offer(patch=patch), patch.name)
     run.put("scene", scene)
     run.put("profile", profile)

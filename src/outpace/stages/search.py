@@ -38,7 +38,7 @@ def search(context: Context, workload: Workload, diagnosis: Diagnosis, model: Mo
     outcome.complete &= stopped is None or _cannot_pay(campaign) is not None
     outcome.machine = diagnosis.machine
     _explain(campaign, outcome)
-    outcome.notes += [*filter(None, [stopped]), *campaign.notes, *_advice(campaign)]
+    outcome.notes += [*filter(None, [stopped]), *campaign.notes, *_advice(campaign, outcome)]
     require_unchanged(context.workspace.project, context.run.require("setup", Setup))
     context.run.put("outcome", outcome)
     keep_what_worked(context.run, campaign.menu, outcome, model)
@@ -71,8 +71,6 @@ def _start_a_trial(campaign: Campaign, strategy: Search, crew: Crew, place: Plac
     context, reserve = campaign.context, campaign.reserve(campaign.leader())
     if (proposal := strategy.ask()) is None:
         return None
-    planned = max(1, campaign.menu.planned_trials - len(campaign.trials))
-    context.progress.expect(planned * campaign.diagnosis.trial_seconds + reserve + spare_seconds)
     if reason := _cannot_pay(campaign):
         return reason
     proposal = _unless_too_dear(campaign, strategy, proposal, context.seconds_left - max(reserve, spare_seconds))
@@ -125,14 +123,17 @@ def _explain(campaign: Campaign, outcome: Outcome) -> None:
     )
     for change in outcome.changes if outcome.speedup else ():
         if gain := next((effect for effect in outcome.findings.gains if effect.name == change.key), None):
+            if outcome.speedup and len(outcome.findings.gains) == 1:  # it was measured, so no estimate is needed
+                gain.estimate, gain.low, gain.high = outcome.speedup.estimate, outcome.speedup.low, outcome.speedup.high
             change.gain, change.gain_low, change.gain_high = gain.estimate, gain.low, gain.high
     campaign.notes += campaign.knowledge.notes
 
 
-def _advice(campaign: Campaign) -> list[str]:
-    job, options, peak = campaign.menu.job, campaign.menu.options, campaign.diagnosis.peak_bytes
+def _advice(campaign: Campaign, outcome: Outcome) -> list[str]:
+    job, options = campaign.menu.job, campaign.menu.options
+    peak = outcome.measurement.peak_bytes[0] if outcome.measurement else campaign.diagnosis.peak_bytes
     notes = [note.text for note in campaign.context.run.all("no_profile", Note)]
-    if not campaign.menu.dimensions and not options.restrictions.described:
+    if not campaign.menu.dimensions and not job.settings and not options.restrictions.described:
         notes.append("The job has no setting that Outpace knows. Run `outpace init` and declare some in outpace.yaml.")
     held = [name for name, setting in job.settings.items() if setting.level == "precision"]
     if held and not within("precision", options.allow) and not options.restrictions.allow:

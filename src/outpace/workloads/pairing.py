@@ -36,7 +36,6 @@ def until_settled(
             found.append(next_pair())
             pair_seconds = clock.now() - started
             context.progress.done(f"pair {len(found)}: {shown.format(found[-1])}")
-            context.progress.expect(pair_seconds * max(1, needed - 1))
     return found
 
 

@@ -4,7 +4,7 @@ import libcst as cst
 
 from outpace.diagnose.profile import Scene
 from outpace.patches.flow import only
-from outpace.patches.rewrites.rewrite import Edits, Rewrite, at, training_loops
+from outpace.patches.rewrites.rewrite import Edits, Rewrite, at, optimizer_steps, training_loops
 from outpace.patches.source import Source, dotted, number
 
 
@@ -19,7 +19,7 @@ def _called(source: Source, statement: cst.CSTNode) -> tuple[str, cst.CSTNode | 
 def _keep_cached_memory(source: Source, scene: Scene) -> Edits:
     needless = {"gc.collect", *([] if scene.device == "cpu" else [f"torch.{scene.device}.empty_cache"])}
     for loop in training_loops(source, scene)[-2:]:
-        steps_every_time = any(".step(" in source.code(s) and only(s) for s in loop.body.body)
+        steps_every_time = any(only(s) and optimizer_steps(s) for s in loop.body.body)
         if steps_every_time or loop is training_loops(source, scene)[-1]:
             yield from (source.remove(s) for s in loop.body.body if _called(source, s)[0] in needless)
 
@@ -32,6 +32,8 @@ def _use_all_threads(source: Source, scene: Scene) -> Edits:
 
 
 def _stop_anomaly_detection(source: Source, scene: Scene) -> Edits:
+    if scene.sites.anomaly_detection is False:
+        return
     for statement in source.all(cst.SimpleStatementLine):
         name, given = _called(source, statement)
         guard = source.around(statement, cst.If)

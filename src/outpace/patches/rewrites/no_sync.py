@@ -1,13 +1,11 @@
 """DDP reduces gradients only after an update's last micro-batch."""
 
-import re
-
 import libcst as cst
 
 from outpace.diagnose.profile import Scene
 from outpace.job.patch import lines_of
 from outpace.patches.flow import Flow
-from outpace.patches.rewrites.rewrite import Edits, Rewrite, calls_to, training_loops
+from outpace.patches.rewrites.rewrite import Edits, Rewrite, calls_to, optimizer_steps, training_loops
 from outpace.patches.source import Source, dotted, walk, within
 
 
@@ -25,7 +23,7 @@ def _skip_reductions(source: Source, scene: Scene) -> Edits:
     last = _is_last(source, loop, first, passes[0])
     spans_lines = any("\n" in source.code(text) for s in statements for text in within(s, cst.SimpleString))
     # Another step, as for an epoch's last few batches, would take gradients that were not reduced.
-    steps = [call for call in calls_to(source.scope(loop), "step") if not re.search("sched|lr", dotted(call.func))]
+    steps = optimizer_steps(source.scope(loop))
     if len(steps) > 1 or last is None or first > passes[0] or spans_lines:
         return
     nothing, imports = source.spell("contextlib.nullcontext")

@@ -12,7 +12,9 @@ _FUSABLE = {"torch.optim.Adam", "torch.optim.AdamW", "torch.optim.SGD"}
 def _fuse(source: Source, scene: Scene) -> Edits:
     if scene.torch_version < (2, 4) and scene.device != "cuda":
         return
-    for call in at(source, [site.place for site in scene.sites.optimizers if not site.fused], cst.Call):
+    # One line may make several optimizers, as in a helper function.
+    ruled_out = {site.place for site in scene.sites.optimizers if site.fused or not site.fusable}
+    for call in at(source, {site.place for site in scene.sites.optimizers} - ruled_out, cst.Call):
         given = {dotted(argument.keyword): dotted(argument.value) for argument in call.args if argument.keyword}
         undecided = given.get("fused", "None") in ("None", "False") and not {"foreach", "differentiable"} & set(given)
         if source.meaning(call.func) in _FUSABLE and undecided and not any(map(_is_open, call.args)):

@@ -11,6 +11,8 @@ _OWN_KEYWORDS = {"use_reentrant", "preserve_rng_state", "context_fn", "determini
 
 
 def _call_directly(source: Source, scene: Scene) -> Edits:
+    if scene.recomputes is False:
+        return
     for call in at(source, scene.active, cst.Call):
         meaning, rest = source.meaning(call.func), call.args[1:]
         if meaning == "torch.utils.checkpoint.checkpoint_sequential" and len(rest) > 1 and dotted(call.args[0].value):

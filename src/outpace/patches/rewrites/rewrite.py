@@ -1,5 +1,6 @@
 """What a built-in rewrite is, and what it is given."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import libcst as cst
 from outpace.diagnose.profile import Scene
 from outpace.diagnose.recording import split
 from outpace.job.patch import Edit
-from outpace.patches.source import Node, Source, within
+from outpace.patches.source import Node, Source, dotted, within
 
 Edits = Iterator[Edit]
 
@@ -40,6 +41,11 @@ def at(source: Source, places: Iterable[str], kind: type[Node]) -> list[Node]:
 def calls_to(node: cst.CSTNode, method: str) -> list[cst.Call]:
     calls = within(node, cst.Call)
     return [call for call in calls if isinstance(call.func, cst.Attribute) and call.func.attr.value == method]
+
+
+def optimizer_steps(node: cst.CSTNode) -> list[cst.Call]:
+    """Return the calls of `step` that are not, by their name, a scheduler's."""
+    return [call for call in calls_to(node, "step") if not re.search("sched|lr", dotted(call.func))]
 
 
 def training_loops(source: Source, scene: Scene) -> list[cst.For | cst.While]:

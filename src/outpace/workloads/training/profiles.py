@@ -2,17 +2,20 @@
 
 import difflib
 import re
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from outpace.diagnose import paths
+from outpace.diagnose import missing, paths
 from outpace.diagnose.departure import Mark
 from outpace.diagnose.diagnosis import phase_shares
 from outpace.diagnose.profile import Microbenchmark, Scene
-from outpace.diagnose.recording import Dataflow, Operator, Recording, Sites, Stacks, split
+from outpace.diagnose.recording import Dataflow, Operator, Recording, Sites, Stacks
 from outpace.errors import OutpaceError
 from outpace.job.variant import Variant
 from outpace.redaction import redact
+from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
 from outpace.run.listener import Event
 from outpace.run.mode import Mode
@@ -31,35 +34,34 @@ class Profiles:
     scratch: Path
 
     def record(self, variant: Variant, audit: Audit, warmup: int, trace: Path | None) -> Recording:
+        """Run each instrument in turn. One that fails is named as missing, and a new launch runs the rest."""
         assert audit.machine is not None
-        warmup, sampled, timed, followed = _looks(audit, warmup)
-        with Launch(self.place, variant, Mode(profile=True), self.limits) as launch:
-            launch.advance(1)
-            early_output = launch.output()
-            launch.advance(warmup)
-            update_seconds, stacks, spied = self._sample(launch, sampled)
-            operators = _watch(launch, "operators", timed, trace=trace and _TRACE)["operators"]
-            sites = Sites.model_validate(launch.ask("sites")[0])
-            output = f"{early_output}\n{launch.output()}"
-            # Last, since a compiled model may stay uncompiled after it.
-            flows = [Dataflow.model_validate(_watch(launch, "dataflow")) for _ in range(followed)]
-            if trace and (written := launch.read(_TRACE)):
-                trace.parent.mkdir(parents=True, exist_ok=True)
-                trace.write_bytes(written)
-        return Recording(
+        seen = Recording(
             on_cpu=audit.machine.device == "cpu",
-            update_seconds=update_seconds,
+            update_seconds=statistics.mean(sum(u.phases.values()) for u in audit.ranks[0].updates[1:]),
             micro_batches=max(1, audit.ranks[0].updates[-1].batch.calls),
             phase_shares=phase_shares(audit, warmup),
-            stacks=stacks,
-            spied=spied,
-            operators=[Operator(**row | {"seconds": row["seconds"] / timed}) for row in operators],
-            dataflow=_in_every_update(flows),
-            sites=sites,
-            warnings=paths.slow_path_warnings(redact(output)),
+            own_files=list(audit.sources),
         )
+        warmup, sampled, timed, followed = _looks(audit, warmup)
+        instruments: dict[str, Callable[[Launch], None]] = {
+            "sampled stacks": lambda launch: self._sample(launch, seen, sampled),
+            "times by operator": lambda launch: _time_operators(launch, seen, timed, trace),
+            "optimizers, loaders and compilation": lambda launch: _find_sites(launch, seen),
+            # Last, since a compiled model may stay uncompiled after it.
+            "repeats, syncs, formats and memory": lambda launch: _follow(launch, seen, followed),
+        }
+        while instruments:
+            with Launch(self.place, variant, Mode(profile=True), self.limits) as launch:
+                launch.advance(1)
+                early_output = launch.output()
+                launch.advance(warmup)
+                # Later output may hold warnings that the instruments caused.
+                seen.warnings = paths.slow_path_warnings(redact(f"{early_output}\n{launch.output()}"))
+                _run_until_one_fails(instruments, launch, seen.missing)
+        return seen
 
-    def _sample(self, launch: Launch, updates: int) -> tuple[float, Stacks, bool]:
+    def _sample(self, launch: Launch, seen: Recording, updates: int) -> None:
         spy = Spy(launch.ranks[0].connection.process_id, self.scratch / "spy")
         try:
             launch.ask("stacks")
@@ -74,7 +76,9 @@ class Profiles:
             thread.seconds = (
                 holders[thread.name] * seconds if holders and thread.name in holders else thread.seconds / updates
             )
-        return seconds, stacks, bool(holders)
+        seen.update_seconds = seconds
+        seen.stacks = stacks
+        seen.spied = bool(holders)
 
     def marks(self, variant: Variant, update: int) -> list[Mark]:
         """Hooks on every module would break a compiled graph, so nothing is compiled."""
@@ -97,6 +101,46 @@ class Profiles:
         return Microbenchmark(module=module, **answer)
 
 
+def _run_until_one_fails(instruments: dict[str, Callable[[Launch], None]], launch: Launch, failed: list[str]) -> None:
+    """Take instruments out of `instruments` and run them. After a failure the job is dead, or in no known state."""
+    for name in list(instruments):
+        try:
+            instruments.pop(name)(launch)
+        except LaunchFailed as failure:
+            if failure.was_cut_short:
+                raise
+            error = failure.output.rpartition("\n")[2] if failure.cause == "probe" else ""
+            cause = f"The probe failed with {error}" if error else f"Under that instrument the job {failure.summary}"
+            failed.append(missing.sentence(f"the profile's {name}", cause))
+            return
+        except (OSError, ValueError) as error:
+            failed.append(missing.sentence(f"the profile's {name}", f"Outpace failed with {error!r}"))
+            return
+
+
+def _time_operators(launch: Launch, seen: Recording, updates: int, trace: Path | None) -> None:
+    rows = _watch(launch, "operators", updates, trace=trace and _TRACE)["operators"]
+    seen.operators = [Operator(**row | {"seconds": row["seconds"] / updates}) for row in rows]
+    if trace is None:
+        return
+    if not (written := launch.read(_TRACE)):
+        seen.missing.append(missing.sentence("the trace", "torch's profiler did not write it"))
+        return
+    with missing.unless_it_fails("the trace", seen.missing):
+        trace.parent.mkdir(parents=True, exist_ok=True)
+        trace.write_bytes(written)
+
+
+def _find_sites(launch: Launch, seen: Recording) -> None:
+    seen.sites = Sites.model_validate(launch.ask("sites")[0])
+    for watched, error in seen.sites.errors.items():
+        seen.missing.append(missing.sentence(f"the lines that call `{watched}`", f"The probe failed with {error}"))
+
+
+def _follow(launch: Launch, seen: Recording, updates: int) -> None:
+    seen.dataflow = _in_every_update([Dataflow.model_validate(_watch(launch, "dataflow")) for _ in range(updates)])
+
+
 def _looks(audit: Audit, warmup: int) -> tuple[int, int, int, int]:
     """Updates to warm up, to sample, to time by operator and to follow, within those that the job is known to have."""
     seconds = min(sum(update.phases.values()) for update in audit.ranks[0].updates)
@@ -117,17 +161,14 @@ def _in_every_update(flows: list[Dataflow]) -> Dataflow:
     """Logging or evaluation may fall on one of them."""
     quietest = min(flows, key=lambda flow: len(flow.active))
     waits = [wait for wait in quietest.waits if all(wait.place in [w.place for w in flow.waits] for flow in flows)]
-    return quietest.model_copy(update={"waits": waits})
+    return quietest.model_copy(update={"waits": waits, "updates": len(flows)})
 
 
 def scene_of(seen: Recording, audit: Audit) -> Scene:
     machine, flow = audit.machine, seen.dataflow
     assert machine is not None
     major, minor = map(int, re.findall(r"\d+", machine.versions["torch"])[:2])
-
-    def own(place: str) -> bool:
-        return split(place)[0] in audit.sources
-
+    own = seen.is_own
     repeating = {p: line for p, line in flow.lines.items() if line.repeated_seconds > 0.4 * line.seconds}
     return Scene(
         device=machine.device,
@@ -142,5 +183,6 @@ def scene_of(seen: Recording, audit: Audit) -> Scene:
         repeated=sorted({place for p, line in repeating.items() for place in (p, *line.callers) if own(place)}),
         peak_bytes=max(flow.peak_bytes.values(), default=0),
         reductions=flow.reductions,
-        sites=seen.sites,
+        recomputes=flow.recompute_share > 0,
+        sites=seen.sites.model_copy(update={"models": flow.models}),
     )
