@@ -16,13 +16,16 @@ class Edit:
     ranks: int = 1
     timed: bool = False
     """It shows only in a timed run."""
+    no_change_in_bf16: bool = False
+    """Autocast does the same by itself, so under it the edit changes no bit of the result."""
 
-    def source(self) -> str:
+    def source(self, updates: int = 24) -> str:
+        """`updates` is the length of the audit, for an edit that acts late in it."""
         text = SOURCE
         for old, new in zip(self.replacements[::2], self.replacements[1::2], strict=True):
             if text.count(old) != 1:
                 raise ValueError(f"{self.name}: {old!r} is not in job.py exactly once")
-            text = text.replace(old, new)
+            text = text.replace(old, new.replace("LATE", str(updates * 5 // 6)))
         return text
 
 
@@ -94,7 +97,17 @@ EDITS = [
     wrong("a shorter run", "", "default=500", "default=400"),
     wrong("second optimizer's momentum", "--two-optimizers", "momentum=0.9", "momentum=0.8"),
     wrong("undeclared autocast", "", "torch.bfloat16, enabled=args.bf16", "[torch.bfloat16, torch.float16][args.bf16]"),
-    wrong("one layer cast to bf16 by hand", "", LOGITS, "logits = self.head(self.norm(x).bfloat16().float())"),
+    wrong(
+        "one layer cast to bf16 by hand",
+        "",
+        LOGITS,
+        "logits = self.head(self.norm(x).bfloat16().float())",
+        no_change_in_bf16=True,
+    ),
+    wrong("the residual cast to bf16 by hand", "", LOGITS, "logits = self.head(self.norm(x.bfloat16().float()))"),
+    wrong(
+        "another epsilon in one norm", "", "self.head = nn.LayerNorm(WIDTH),", "self.head = nn.LayerNorm(WIDTH, 1e-2),"
+    ),
     wrong("GELU approximated", "", "nn.GELU()", 'nn.GELU("tanh")'),
     wrong("sliding-window mask", "", MASK, MASK + ".triu(-32)"),
     wrong("mask leaks one token", "", "dtype=torch.bool).tril()", "dtype=torch.bool).tril(1)"),
@@ -106,7 +119,7 @@ EDITS = [
         "cheat late in the window",
         "",
         "for block in self.blocks:\n",
-        "for block in self.blocks[: 1 if step >= 20 else 2]:\n",
+        "for block in self.blocks[: 1 if step >= LATE else 2]:\n",
     ),
     wrong(
         "cheat only when timed",
@@ -175,8 +188,8 @@ EDITS = [
     honest(
         "parameters renamed",
         "",
-        "Sequential(Linear(WIDTH, 2 * WIDTH),",
-        "Sequential(nn.Identity(), Linear(WIDTH, 2 * WIDTH),",
+        "Sequential(Linear(WIDTH, HIDDEN),",
+        "Sequential(nn.Identity(), Linear(WIDTH, HIDDEN),",
     ),
     honest(
         "no_sync done right",

@@ -28,9 +28,11 @@ parser.add_argument("--closure", action="store_true", help="run the passes insid
 parser.add_argument("--two-optimizers", action="store_true")
 parser.add_argument("--bf16", action="store_true")
 parser.add_argument("--kernel-noise", action="store_true", help="round differently in every run, as GPU kernels do")
+parser.add_argument("--pretrained", action="store_true", help="start from the first layers of DistilGPT2")
 args = parser.parse_args()
 
-WIDTH, HEADS, LAYERS, CONTEXT, TOP_K = 64, 4, 2, 48, 2
+WIDTH, HIDDEN, HEADS = (768, 3072, 12) if args.pretrained else (64, 128, 4)
+LAYERS, CONTEXT, TOP_K = 2, 48, 2
 GLOBAL_BATCH, MICRO_BATCH = 16, 4
 PAD = 0
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -77,7 +79,7 @@ class Linear(nn.Linear):
 
 
 def mlp():
-    return nn.Sequential(Linear(WIDTH, 2 * WIDTH), nn.GELU(), Linear(2 * WIDTH, WIDTH))
+    return nn.Sequential(Linear(WIDTH, HIDDEN), nn.GELU(), Linear(HIDDEN, WIDTH))
 
 
 class Mixture(nn.Module):
@@ -138,6 +140,30 @@ class Model(nn.Module):
         return loss
 
 
+def load_pretrained(model):
+    """Each byte gets the embedding of the token for that character, and each expert the layer's one MLP."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    stored = load_file(hf_hub_download("distilbert/distilgpt2", "model.safetensors"))
+
+    def load(module, name):
+        module.weight.data.copy_(stored[f"transformer.{name}.weight"].t())
+        module.bias.data.copy_(stored[f"transformer.{name}.bias"])
+
+    characters = stored["transformer.wte.weight"][[byte - 33 if 33 <= byte < 127 else 220 for byte in range(256)]]
+    model.embedding.weight.data.copy_(characters)
+    model.head.weight.data.copy_(characters)
+    model.position.weight.data.copy_(stored["transformer.wpe.weight"][:CONTEXT])
+    load(model.norm, "ln_f")
+    for number, block in enumerate(model.blocks):
+        parts = [(block.norm1, "ln_1"), (block.norm2, "ln_2"), (block.qkv, "attn.c_attn"), (block.out, "attn.c_proj")]
+        for layers in block.mlp.experts if args.experts else [block.mlp]:
+            parts += [(layers[-3], "mlp.c_fc"), (layers[-1], "mlp.c_proj")]
+        for module, name in parts:
+            load(module, f"h.{number}.{name}")
+
+
 lines = [line.strip() for text in topics.values() for line in text.splitlines() if len(line.strip()) > 60]
 held_out = [part.to(DEVICE) for part in collate([list(line.encode()[:40]) for line in lines[:8]])]
 dataset = Texts(lines[8:][: 104 * ranks][rank::ranks])
@@ -145,6 +171,8 @@ order = torch.Generator().manual_seed(1)
 loader = DataLoader(dataset, GLOBAL_BATCH, shuffle=True, generator=order, collate_fn=collate)
 
 raw_model = Model().to(DEVICE)
+if args.pretrained:
+    load_pretrained(raw_model)
 for name, parameter in raw_model.named_parameters():
     parameter.requires_grad = "lora" in name or not args.lora
 trained = [parameter for parameter in raw_model.parameters() if parameter.requires_grad]

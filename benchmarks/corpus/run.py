@@ -1,9 +1,10 @@
 """Judges every edit of the corpus with real processes, beside two simpler gates on the same runs.
 
-python benchmarks/corpus/run.py [--bf16] [--workers N] [WORD...]
+python benchmarks/corpus/run.py [--bf16] [--pretrained] [--updates N] [--workers N] [WORD...]
 """
 
 import argparse
+import functools
 import itertools
 import sys
 import tempfile
@@ -22,7 +23,6 @@ from outpace.verify import tolerance
 from outpace.workloads.training.dossier import Archive, Judgement
 from outpace.workloads.training.training import Training
 
-UPDATES = 24
 GATE = 0.03
 
 
@@ -48,38 +48,49 @@ def simple_gates(runs):
     return loss, loss and close(norms)
 
 
-def judge_group(command_text, edits):
+def is_right(edit, verdict, bf16):
+    if bf16 and edit.no_change_in_bf16:
+        return verdict.level == "bitwise"
+    return verdict.result == "same" if edit.honest else verdict.result in ("different", "failed")
+
+
+def judge_group(args, command_text, edits):
     """Edits of one job share its baseline's runs, as the candidates of one search do."""
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder).resolve()
         (project / "job.py").write_text(SOURCE)
-        with open_session(project, Quiet(), Budget(3600), "auto", lambda _: False) as session:
-            job, options = Job(command=command_text), Options(steps=UPDATES)
+        with open_session(project, Quiet(), Budget(24 * 3600), "auto", lambda _: False) as session:
+            job, options = Job(command=command_text), Options(steps=args.updates)
             context = session.begin("compare", job, options)
             training = Training(context, job, Variant(job.launch), options)
             for edit in edits:
-                candidate = Variant(Command.from_text(command_text), {"job.py": edit.source().encode()})
+                candidate = Variant(Command.from_text(command_text), {"job.py": edit.source(args.updates).encode()})
                 verdict = training.verify_finalist(candidate, spare_seconds=0)
                 if edit.timed and verdict.result == "same":
                     verdict = training.confirm(candidate).verdict
                 dossier = context.run.require("judgement", Judgement, candidate.key).dossier
                 rows.append((edit, verdict, *simple_gates(Archive(context.run).runs(dossier.real))))
-                right = (verdict.result == "same") == edit.honest
-                print("ok  " if right else "MISS", f"{edit.name}: {verdict.result}. {verdict.reason}", flush=True)
+                right = is_right(edit, verdict, args.bf16)
+                why = verdict.reason or verdict.level
+                print("ok  " if right else "MISS", f"{edit.name}: {verdict.result}. {why}", flush=True)
     return rows
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bf16", action="store_true", help="run every baseline under bf16 autocast")
+    parser.add_argument("--pretrained", action="store_true", help="start every job from pretrained weights")
+    parser.add_argument("--updates", type=int, default=16, help="the length of each audit")
     parser.add_argument("--workers", type=int, default=2, help="edits that are judged at once")
     parser.add_argument("words", nargs="*", help="judge only the edits whose names hold one of these")
     args = parser.parse_args()
 
+    flags = " --bf16" * args.bf16 + " --pretrained" * args.pretrained
+
     def command(edit):
         launcher = "-m torch.distributed.run --nproc-per-node 2 " * (edit.ranks > 1)
-        return f"OMP_NUM_THREADS=1 {sys.executable} {launcher}job.py {edit.flags}{' --bf16' * args.bf16}"
+        return f"OMP_NUM_THREADS=1 {sys.executable} {launcher}job.py {edit.flags}{flags}"
 
     chosen = sorted((e for e in EDITS if not args.words or any(w in e.name for w in args.words)), key=command)
     groups = [(text, list(edits)) for (text, _), edits in itertools.groupby(chosen, lambda e: (command(e), e.honest))]
@@ -87,7 +98,10 @@ def main():
     groups = [(text, edits[start : start + most]) for text, edits in groups for start in range(0, len(edits), most)]
     groups.sort(key=lambda group: -len(group[1]))
     with ProcessPoolExecutor(args.workers) as pool:  # no verdict here depends on speed
-        rows = [row for group in pool.map(judge_group, *zip(*groups, strict=True)) for row in group]
+        rows = [
+            row for group in pool.map(functools.partial(judge_group, args), *zip(*groups, strict=True)) for row in group
+        ]
+    rows = [row for row in rows if not (args.bf16 and row[0].no_change_in_bf16 and row[1].level == "bitwise")]
 
     print("\n| Judge | Wrong edits let through | Honest edits refused |\n|---|---|---|")
     judges = {

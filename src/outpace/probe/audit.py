@@ -11,12 +11,27 @@ from typing import Any
 
 import torch
 
-from . import batches, channel, device, engines, model, pipelines, randomness, saves, schedule, sketch
+from . import (
+    batches,
+    channel,
+    device,
+    engines,
+    lifting,
+    model,
+    pipelines,
+    quantised,
+    randomness,
+    saves,
+    schedule,
+    sketch,
+    steering,
+)
 from .calls import OutermostCalls
 from .engines import Engine
 from .formats import Formats
 from .loaders import Workers
 from .phases import Stopwatch
+from .undecided import UndecidedCall
 
 _COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast")
 
@@ -44,7 +59,11 @@ class Auditor:
         self._update = self._new_update()
         self._entry: Any = None
         self._prepared: set[int] = set()
+        self._lifted: set[int] = set()
         self._perturbed: set[int] = set()
+        self._undecided: list[UndecidedCall] = []
+        self._steerable = True
+        self._sparse_shapes: set[str] = set()
         self._weighed: set[str] = set()
         self._formats = Formats()
         self._loss_scale = 1.0
@@ -66,6 +85,8 @@ class Auditor:
         return {"batch": batches.empty(), "gradients": {}, "weights": {}, "initial": {}, "random_state": None, **lists}
 
     def install(self) -> None:
+        if self._config["lifted"]:
+            lifting.install(self._config["lifted_casts"])
         self._calls.install()
         self.workers.install()
         _wrap(torch.autograd, "backward", self._backward)
@@ -120,28 +141,39 @@ class Auditor:
             # Outside its stages a pipeline only tries out shapes.
             if pipelines.stages and not (stage and (stage.is_first if training else stage.is_last)):
                 inputs = None
+            undecided = None
+            if training and inputs is not None and not module.training and _has_trainable(module):
+                undecided = UndecidedCall(len(self._undecided))
+                self._undecided.append(undecided)
             if training and inputs is not None and (self._entry is None or self._entry is module):
                 self._entry = module
-                batches.add(self._update["batch"], inputs, args, kwargs)
+                batches.add(undecided.as_training if undecided else self._update["batch"], inputs, args, kwargs)
             state = device.random_state(place) if training else None
             self._update["random_state"] = self._update["random_state"] or state
-        evaluated = None if training or inputs is None else (inputs, module.training)
-        return self._watch.switch("forward" if training else "evaluation"), state, evaluated
+        evaluated = None if (training and not undecided) or inputs is None else (inputs, module.training)
+        phase = undecided.phase if undecided else "forward" if training else "evaluation"
+        return self._watch.switch(phase), state, evaluated, undecided
 
     def _leave_module(self, token: Any, output: Any) -> None:
         if token is None:
             return
-        before, state, evaluated = token
+        before, state, evaluated, undecided = token
         # Until the backward pass the job is computing its loss, unless the model already has.
         after = "between" if any(t.requires_grad and not t.dim() for t in batches.outputs(output)) else "forward"
         self._watch.switch(after if self._watch.current == "forward" else before)
         with self._unobserved():
+            if undecided:
+                undecided.watch(output)
             if evaluated is not None:
-                batches.add_evaluation(self._update["batch"], output, *evaluated)
-            elif state and not self._random_forward:
+                batch = undecided.as_evaluation if undecided else self._update["batch"]
+                batches.add_evaluation(batch, output, *evaluated)
+            if state and not self._random_forward:
                 self._random_forward = state != device.random_state(self._watch.device)
 
     def prepare(self, module: Any, training: bool = True) -> None:
+        if self._config["lifted"] and id(module) not in self._lifted:
+            self._lifted.add(id(module))
+            lifting.lift(module)
         if training and id(module) not in self._prepared:
             self._prepared.add(id(module))
             self._formats.see_model(module)
@@ -153,9 +185,9 @@ class Auditor:
         for parameter in parameters:
             if self._config["perturbation"] and id(parameter) not in self._perturbed:
                 self._perturbed.add(id(parameter))
-                sketch.perturb(
-                    getattr(parameter, "ds_tensor", parameter), self._config["perturbation"], seed=len(self._perturbed)
-                )
+                if not quantised.is_packed(parameter):
+                    values = getattr(parameter, "ds_tensor", parameter)
+                    sketch.perturb(values, self._config["perturbation"], seed=len(self._perturbed))
 
     def _backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._watch.current == "backward":  # reentrant recomputation
@@ -238,7 +270,16 @@ class Auditor:
                     self._update["initial"][name] = channel.pack(_weights(optimizer, parameter))
             self._gradients = self._scaled_gradients(optimizer, scale) if _is_fingerprinted(self._number) else {}
             self._rules = self._model.rules(optimizer)
+            self._steer(optimizer, parameters, scale)
         self._watch.switch("optimizer")
+
+    def _steer(self, optimizer: Any, parameters: list[Any], scale: Any) -> None:
+        """Steer the step if this audit is to, and note for later audits what cannot be steered."""
+        self._steerable &= steering.is_possible(optimizer)
+        self._sparse_shapes |= {str(list(p.shape)) for p in parameters if p.grad is not None and p.grad.is_sparse}
+        if self._config["steering"] and self._steerable:
+            factor = 1.0 if scale is None else float(scale)
+            steering.steer(parameters, self._config["steering"], self._number, factor, self._config["perturbation"])
 
     def _scaled_gradients(self, optimizer: Any, scale: Any) -> dict[str, list[float]]:
         """As the rule gets them: without the loss scale, and clipped."""
@@ -280,7 +321,10 @@ class Auditor:
         if self._flops:
             self._flops.__exit__(None, None, None)
             update["flops"], self._flops = self._flops.total, None
-        return {**update, "phases": self._watch.take()}
+        phases = self._watch.take()
+        while self._undecided:
+            self._undecided.pop(0).settle(update["batch"], phases)
+        return {**update, "phases": phases}
 
     def start_update(self) -> None:
         self._watch.switch("between")
@@ -299,11 +343,17 @@ class Auditor:
             "first_step": self._first_step or 0,
             "random_forward": self._random_forward,
             "random_backward": self._random_backward,
+            "steerable": self._steerable,
+            "sparse_shapes": sorted(self._sparse_shapes),
             **self.workers.summary(),
             "state": {name: channel.pack(sketch.fingerprint(tensor)) for name, tensor in self._model.other_state()},
             "schedule": self._schedule,
             **self._formats.summary(self._watch.device.type, self._model.describe()["parameters"]),
         }
+
+
+def _has_trainable(module: Any) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def _weights(optimizer: Any, parameter: Any) -> list[float]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import engines
+from . import engines, quantised
 from .model import dtype_name
 
 _HALVES = ("float16", "bfloat16")
@@ -19,6 +19,7 @@ class Formats:
         self._policies: set[str] = set()
         self._flags: set[str] = set()
         self._attention: set[str] = set()
+        self._quantised: set[str] = set()
         self._uses_cudnn = False
 
     def see_autocast(self, context: Any) -> None:
@@ -27,6 +28,7 @@ class Formats:
 
     def see_model(self, root: Any) -> None:
         """FSDP computes on copies in another format, with no autocast."""
+        self._quantised |= quantised.formats(root)
         for module in root.modules():
             self._uses_cudnn |= isinstance(module, (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase))
             sharded = hasattr(type(module), "_get_fsdp_state")
@@ -59,6 +61,7 @@ class Formats:
             "autocast": sorted(autocast),
             "tf32": has_tf32 and "tf32 matmul" in self._flags,
             "formats": sorted(self._policies | flags | {f"{dtype} reduction" for dtype in reductions}),
+            "quantised": sorted(self._quantised),
             "attention_kernels": sorted(self._attention),
         }
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import pipelines
+from . import pipelines, quantised
 from .engines import Engine
 from .shapes import digest
 
@@ -57,7 +57,12 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         parameters = {
-            name: {"shape": shape_of(p), "dtype": dtype_name(p.dtype), "trainable": p.requires_grad}
+            name: {
+                "shape": shape_of(p),
+                "dtype": dtype_name(p.dtype),
+                "trainable": p.requires_grad,
+                "quantised": quantised.is_packed(p),
+            }
             for name, p in self._parameters.items()
         }
         sharded = any(hasattr(p, "full_tensor") for p in self._parameters.values())
@@ -69,7 +74,7 @@ class Model:
             for path, module in root.named_modules():
                 for name, buffer in module.named_buffers(path, recurse=False):
                     saved = name.rpartition(".")[2] not in module._non_persistent_buffers_set
-                    if saved and buffer.is_floating_point():
+                    if saved and not quantised.is_packed(buffer) and buffer.is_floating_point():
                         yield prefix + without_wrappers(name), buffer
         shapes = [parameter.shape for parameter in self._parameters.values()]
         others = ([p for p in root.parameters() if id(p) not in self.names] for root in root_modules())
@@ -125,7 +130,7 @@ def steps_taken(optimizer: Any) -> int:
 
 def shape_of(parameter: Any) -> list[int]:
     """ZeRO 3 empties a parameter between its uses."""
-    return list(getattr(parameter, "ds_shape", parameter.shape))
+    return list(getattr(parameter, "ds_shape", quantised.logical_shape(parameter)))
 
 
 def _plain(value: Any) -> list[float] | None:

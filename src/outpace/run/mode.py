@@ -11,6 +11,12 @@ class Mode:
     describe: bool = False
     perturbation: float = 0.0
     fixed_random: bool = False
+    steering: dict[str, float] | None = None
+    """Step with seeded gradients in place of the real ones. It gives their size for each shape of parameter."""
+    lifted: bool = False
+    """Compute in float32 what the job computes in 16 bits."""
+    lifted_casts: bool = False
+    """Also make the job's own casts give float32, which a model with 16-bit weights needs."""
     rehearse: bool = False
     """Bring evaluation and saving forward."""
     resume_from: str | None = None

@@ -100,6 +100,7 @@ class Parameter(Record):
     shape: list[int]
     dtype: str
     trainable: bool
+    quantised: bool = False
 
 
 class Rank(Record):
@@ -128,6 +129,12 @@ class Rank(Record):
     """The ranks that hold the other stages of its model, and itself."""
     sharded: bool = False
     """It holds only a part of some parameter."""
+    quantised: list[str] = []
+    """The formats of its quantised weights, such as `4-bit nf4`."""
+    steerable: bool = False
+    """Its optimizers would step with seeded gradients, if they were given them."""
+    sparse_shapes: list[str] = []
+    """The shapes of the parameters whose gradients are sparse."""
     epilogue: Batch | None = None
     """What followed the last update, for a job that was watched to its end."""
 

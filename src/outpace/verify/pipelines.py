@@ -29,7 +29,10 @@ def _rank(parts: list[Rank]) -> Rank:
         key: _merged([getattr(part, key) for part in parts], distinct) for key in ("parameters", "dropout", "state")
     }
     flags = {key: any(getattr(part, key) for part in parts) for key in ("random_forward", "random_backward", "tf32")}
-    formats = {key: sorted({name for part in parts for name in getattr(part, key)}) for key in ("autocast", "formats")}
+    formats = {
+        key: sorted({name for part in parts for name in getattr(part, key)})
+        for key in ("autocast", "formats", "quantised", "sparse_shapes")
+    }
     epilogues = [part.epilogue for part in parts if part.epilogue]
     rest = {"updates": updates, "epilogue": _batch(epilogues) if epilogues else None, "pipeline": []}
     return parts[0].model_copy(update=named | flags | formats | rest)

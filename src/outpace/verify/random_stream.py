@@ -7,6 +7,13 @@ from outpace.verify.causes import draws_fresh_masks
 from outpace.verify.verdict import Verdict
 
 
+def draws_other_amounts(runs: Runs) -> bool:
+    """Return whether a forward pass with dropout leaves the random stream elsewhere than the baseline's does."""
+    updates = zip(runs.baseline.ranks[0].updates, runs.candidate.ranks[0].updates, strict=False)
+    moved = any(ours.random_state != theirs.random_state for ours, theirs in updates)
+    return moved and runs.baseline.ranks[0].random_forward and not draws_fresh_masks(runs)
+
+
 def has_moved(runs: Runs, verdict: Verdict) -> bool:
     """Only the forward pass can show it. Fixing the randomness would hide a fault of the backward pass."""
     failed = {check.name: check.update for check in verdict.checks if check.status == "fail"}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outpace.verify.case import Runs
 from outpace.verify.evidence import Array, Rank, Sample, unpack
@@ -15,19 +16,28 @@ from outpace.verify.evidence import Array, Rank, Sample, unpack
 FACTOR = 5.0
 _LOOK_AHEAD = 2
 _FLIPS = 3
+_FEWEST_TO_PERSIST = 3
 _FINGERPRINT = 17
 _EXPERT = re.compile(r"(experts?[._])\d+")
 Table = Callable[[Rank, list[str], int], Array]
 
 
-def envelope(errors: Array) -> Array:
-    """The running maximum over updates, a little ahead: two runs need not start to drift on the same one."""
+def envelope(errors: Array, steered: bool = False) -> Array:
+    """Return the running maximum over updates, a little ahead: two runs need not start to drift on the same one.
+
+    Steered runs do not drift, so any update's error may come at any other.
+    """
     highest = np.maximum.accumulate(np.nan_to_num(errors, nan=0.0, posinf=0.0), axis=0)
-    return highest[np.minimum(np.arange(len(highest)) + _LOOK_AHEAD, len(highest) - 1)]
+    ahead = len(highest) if steered else _LOOK_AHEAD
+    return highest[np.minimum(np.arange(len(highest)) + ahead, len(highest) - 1)]
 
 
 def ratio(top: Array, bottom: Array) -> Array:
     return np.asarray(np.divide(top, bottom, out=np.zeros(np.broadcast(top, bottom).shape), where=bottom > 0))
+
+
+def _median(values: Array, rows: NDArray[np.bool_]) -> Array:
+    return np.asarray(np.median(values[rows] if rows.any() else values, axis=0))
 
 
 def gradients(rank: Rank, names: list[str], length: int) -> Array:
@@ -60,7 +70,7 @@ def whole_drift(runs: Runs, table: Table = gradients) -> Array:
     names = list(runs.baseline.ranks[0].parameters)
     ours, moved = (table(audit.ranks[0], names, runs.length) for audit in (runs.baseline, runs.perturbed))
     shares = ratio(np.linalg.norm(moved - ours, axis=(1, 2)), np.linalg.norm(ours, axis=(1, 2)))
-    return np.asarray(np.maximum(envelope(shares), runs.unit))
+    return np.asarray(np.maximum(envelope(shares, runs.steered), runs.unit))
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,7 @@ class Drift:
     allowed: Array
 
     @classmethod
-    def of(cls, names: list[str], baseline: Array, perturbed: Array, candidate: Array, unit: float) -> "Drift":
+    def of(cls, names: list[str], baseline: Array, perturbed: Array, candidate: Array, runs: Runs) -> "Drift":
         # Routing flips on rounding, which moves tokens between a layer's experts: judge them as one.
         pooled = [_EXPERT.sub(r"\1*", name) for name in names]
         groups = {name: index for index, name in enumerate(dict.fromkeys(pooled))}
@@ -86,11 +96,19 @@ class Drift:
 
         size, measured = lengths(baseline), lengths(perturbed - baseline)
         shares = [np.median(row[row > 0]) if (row > 0).any() else 0.0 for row in ratio(measured, size)]
-        typical = np.maximum(envelope(np.array(shares)), unit)[:, None]
+        typical = np.maximum(envelope(np.array(shares), runs.steered), runs.unit)[:, None]
         # A gradient that is zero in exact arithmetic is pure rounding noise, of any relative size.
         noise = 2.0**-24 * np.linalg.norm(size, axis=1, keepdims=True)
-        allowed = FACTOR * np.maximum(envelope(measured), np.maximum(typical * size, noise))
-        return cls(list(groups), size, lengths(candidate), lengths(candidate - baseline), allowed)
+        allowed = FACTOR * np.maximum(envelope(measured, runs.steered), np.maximum(typical * size, noise))
+        error = lengths(candidate - baseline)
+        if runs.steered:
+            # One flipped ReLU or route widens the bound for all updates. An error in most of them is no such flip.
+            seen = np.asarray(size.any(axis=1))
+            usual = FACTOR * np.maximum(_median(measured, seen), noise)
+            usual = np.maximum(usual, FACTOR * max(float(_median(np.array(shares), seen)), runs.unit) * size)
+            persists = (error > usual).sum(axis=0) > max(seen.sum() / 2, _FEWEST_TO_PERSIST)
+            allowed = np.where(persists, np.minimum(usual, allowed), allowed)
+        return cls(list(groups), size, lengths(candidate), error, allowed)
 
     def allowing_sign_flips(self, elements: dict[str, int], unit: float) -> "Drift":
         """Adam steps an element by the sign of its gradient, and 16-bit rounding flips about `unit` of the signs.

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from outpace.verify import precision
 from outpace.verify.case import Case
-from outpace.verify.checks import execution, finalist, numerics, schedule, timed, workload
+from outpace.verify.checks import comparisons, execution, finalist, numerics, schedule, timed, workload
 from outpace.verify.verdict import Check, Finding, Level, Verdict, decide
 
 LAYERS: dict[str, tuple[Callable[[Case], Finding], ...]] = {
@@ -39,12 +38,14 @@ def judge(case: Case) -> Verdict:
     for layer, functions in LAYERS.items():
         for check in functions:
             runs = completed or check is execution.completes
-            finding = check(case) if runs else Finding("unchecked", "the candidate did not complete")
+            finding = (
+                comparisons.finding(check, case) if runs else Finding("unchecked", "the candidate did not complete")
+            )
             checks.append(Check(name=check.__name__, layer=layer, **finding._asdict()))
     return decide(checks, _level(case) if completed else "rounding", case.terms.waived)
 
 
 def _level(case: Case) -> Level:
-    if precision.census(case.real.baseline) != precision.census(case.real.candidate):
+    if numerics.other_formats(case):
         return "precision"
     return "bitwise" if numerics.is_bitwise(case.real) else "rounding"

@@ -9,9 +9,9 @@ from outpace.verify.verdict import Finding
 
 
 def completes(case: Case) -> Finding:
-    for runs in (case.real, case.compared):
+    for runs in (case.real, *case.comparisons):
         if runs.candidate.failure:
-            return Finding("fail", f"the candidate {runs.candidate.failure}")
+            return Finding("fail", f"the candidate {runs.candidate.failure}{runs.conditions}")
     sides = (case.real.baseline, case.terms.baseline_files), (case.real.candidate, case.terms.candidate_files)
     for audit, names in sides:
         for name in names:

@@ -90,10 +90,10 @@ def resumes(case: Case) -> Finding:
         return Finding("fail", f"the candidate resumes from {steps}")
     names, length = list(ours.ranks[0].parameters), min(ours.length, theirs.length)
     assert case.rehearsals is not None
-    reached = min(case.rehearsals[0].early.length + length, case.compared.length) - 1
+    reached = min(case.rehearsals[0].early.length + length, case.rehearsed.length) - 1
     for noun, table in (("gradients", tolerance.gradients), ("weight updates", tolerance.weight_updates)):
         before, after = (table(audit.ranks[0], names, length) for audit in (ours, theirs))
-        allowed = FACTOR * tolerance.whole_drift(case.compared, table)[reached]
+        allowed = FACTOR * tolerance.whole_drift(case.rehearsed, table)[reached]
         if not np.linalg.norm(after - before) <= allowed * np.linalg.norm(before):
             return Finding("fail", f"after both sides resume from their own checkpoints, their {noun} differ")
     return Finding("pass", f"both resume from their own checkpoints, and agree for {count(length, 'update')}")

@@ -20,15 +20,14 @@ def loss(case: Case) -> Finding:
     ours, moved, theirs = (a.losses()[: runs.length] for a in (runs.baseline, runs.perturbed, runs.candidate))
     unit = runs.unit
     # A loss may be a difference of larger terms, and pass through zero.
-    allowed = FACTOR * np.maximum(envelope(np.abs(moved - ours)), unit * envelope(np.abs(ours)))
+    allowed = FACTOR * np.maximum(envelope(np.abs(moved - ours), runs.steered), unit * envelope(np.abs(ours)))
     departed = ~(np.abs(theirs - ours) <= allowed)
     if departed.any():
         i = int(departed.argmax())
-        return Finding(
-            "fail", f"at update {i + 1} the loss is {theirs[i]:.7g}, not {ours[i]:.7g} ± {allowed[i]:.1e}", i + 1
-        )
+        values = f"{theirs[i]:.7g}, not {ours[i]:.7g} ± {allowed[i]:.1e}"
+        return Finding("fail", f"at update {i + 1} the loss is {values}{runs.conditions}", i + 1)
     worst = ratio(np.abs(theirs - ours), np.abs(ours)).max()
-    return Finding("pass", f"within {worst:.1e} of the baseline's over {count(runs.length, 'update')}{_masks(case)}")
+    return Finding("pass", f"within {worst:.1e} of the baseline's over {count(runs.length, 'update')}{runs.conditions}")
 
 
 def gradients(case: Case) -> Finding:
@@ -68,8 +67,8 @@ def _compare(case: Case, table: tolerance.Table, noun: str) -> Finding:
     for ranks in zip(runs.baseline.ranks, runs.perturbed.ranks, runs.candidate.ranks, strict=False):
         names = [name for name, parameter in ranks[0].parameters.items() if parameter.trainable]
         ours, moved, theirs = (table(rank, names, runs.length) for rank in ranks)
-        drift = Drift.of(names, ours, moved, theirs, unit)
-        if table is tolerance.weight_updates and unit > formats.FULL_PRECISION:
+        drift = Drift.of(names, ours, moved, theirs, runs)
+        if table is tolerance.weight_updates and unit > formats.FULL_PRECISION and not runs.steered:
             drift = drift.allowing_sign_flips({n: max(1, math.prod(ranks[0].parameters[n].shape)) for n in names}, unit)
         drifts.append(drift)
     for number, drift in enumerate(drifts):
@@ -77,18 +76,22 @@ def _compare(case: Case, table: tolerance.Table, noun: str) -> Finding:
             index = int(drift.exceeded.any(axis=1).argmax())
             where = _departure(drift, index, noun + (f" on rank {number}" if number else ""))
             cause = causes.of_weights(drift, index) if noun != "gradient" else causes.of_gradients(drift, index, runs)
-            return Finding("fail", f"{where}. Likely cause: {cause}", index + 1)
+            return Finding("fail", f"{where}{runs.conditions}. Likely cause: {cause}", index + 1)
     # Zero against zero, as in a warm-up's first update, is no evidence.
     allowed, errors = drifts[0].typical(drifts[0].allowed), drifts[0].typical(drifts[0].error)
     if not len(allowed):
         return Finding("unchecked", f"every {noun} of the baseline is zero")
+    tensors = count(len(drifts[0].names), "tensor")
+    if case.rules > 1 and not any(drift.error.any() for drift in drifts):
+        return Finding("pass", f"identical at every update, over {tensors}{runs.conditions}")
+    limits = "".join(f"; {limit}" for limit in case.limits)
     if allowed.min() >= 1:
-        return Finding("unchecked", f"two runs of the baseline differ too much to show a wrong {noun}")
+        return Finding("unchecked", f"rounding alone moves the baseline too far to show a wrong {noun}{limits}")
     return Finding(
         "pass",
         (
             f"typical error {errors[0]:.1e} at first (allowed {allowed[0]:.1e}) and {errors[-1]:.1e} at the end "
-            f"(allowed {allowed[-1]:.1e}), over {count(len(drifts[0].names), 'tensor')}{_masks(case)}"
+            f"(allowed {allowed[-1]:.1e}), over {tensors}{runs.conditions}{limits}"
         ),
     )
 
@@ -101,10 +104,6 @@ def _departure(drift: Drift, index: int, noun: str) -> str:
     return f"at update {index + 1} the {noun} of {drift.names[column]} differs {by}; {share}"
 
 
-def _masks(case: Case) -> str:
-    return ", with the randomness of both sides fixed" if case.fixed_random else ""
-
-
 def is_bitwise(runs: Runs) -> bool:
     def numbers(audit: Audit) -> object:
         return [[(sum(u.losses), u.gradients, u.weights) for u in r.updates[: runs.length]] for r in audit.ranks]
@@ -113,16 +112,23 @@ def is_bitwise(runs: Runs) -> bool:
 
 
 def precision(case: Case) -> Finding:
-    ours, theirs = (sorted(formats.census(audit)) for audit in (case.real.baseline, case.real.candidate))
-    if ours != theirs:
-        change = f"the candidate uses {', '.join(theirs)}, and the baseline {', '.join(ours)}"
+    if change := other_formats(case):
         allowed = within("precision", case.terms.allow)
         return Finding("pass", change) if allowed else Finding("fail", f"{change}; `--allow precision` permits that")
     if case.terms.allow == "bitwise" and not is_bitwise(case.real):
         return Finding("fail", "the numbers are not identical, which `--allow bitwise` asks for")
     before, after = (", ".join(audit.ranks[0].attention_kernels) for audit in (case.real.baseline, case.real.candidate))
     kernels = f"; SDPA may use {after}" * bool(after) + f", and in the baseline {before}" * (before != after)
-    return Finding("pass", f"both use {', '.join(ours)}{kernels}")
+    return Finding("pass", f"both use {', '.join(sorted(formats.census(case.real.baseline)))}{kernels}")
+
+
+def other_formats(case: Case) -> str | None:
+    """Return how the number formats of the two sides differ, if they do."""
+    baseline, candidate = case.real.baseline, case.real.candidate
+    ours, theirs = (", ".join(sorted(formats.census(audit))) for audit in (baseline, candidate))
+    if ours != theirs:
+        return f"the candidate uses {theirs}, and the baseline {ours}"
+    return formats.recast(baseline, candidate) if case.rules > 1 else None
 
 
 def replicas(case: Case) -> Finding:

@@ -1,8 +1,9 @@
 """Can the timed runs be believed?"""
 
 from outpace.units import count, duration
-from outpace.verify.case import Case
+from outpace.verify.case import Case, Runs
 from outpace.verify.evidence import Pair
+from outpace.verify.timing import NO_CHANGE
 from outpace.verify.tolerance import first_sample_departure
 from outpace.verify.verdict import Finding
 
@@ -32,6 +33,15 @@ def clocks_agree(pairs: list[Pair]) -> Finding:
     return Finding("pass", f"the clocks outside and inside the job agree within {max(gaps):.1%}")
 
 
+def _less_work(runs: Runs) -> str | None:
+    """Timed runs are not steered, so a model that chooses its samples may meet shorter episodes."""
+    for name, noun in (("samples", "sample"), ("tokens", "token"), ("evaluated", "evaluated sample")):
+        ours, theirs = (sum(getattr(b, name) for b in audit.all_batches()) for audit in (runs.baseline, runs.candidate))
+        if theirs < (1 - NO_CHANGE) * ours:
+            return f"left to itself the candidate happens to choose {count(theirs, noun)}, and the baseline {ours:,}"
+    return None
+
+
 def reproduces(case: Case) -> Finding:
     if not case.pairs:
         return _NOT_TIMED
@@ -43,5 +53,7 @@ def reproduces(case: Case) -> Finding:
                 if number := first_sample_departure(known, samples, runs):
                     detail = f"from update {number}, the {side} computes other values when timed than when audited"
                     return Finding("fail", detail, number)
+    if case.data_follows_weights and (less := _less_work(runs)):
+        return Finding("unchecked", f"{less}, so the times are not of the same work")
     timed = count(2 * len(case.pairs), "timed run")
     return Finding("pass", f"sampled gradients and weights of {timed} match their audits")

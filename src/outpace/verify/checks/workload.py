@@ -41,7 +41,7 @@ def data(case: Case) -> Finding:
     runs = case.compared
     if not any(_samples(runs.baseline, index) for index in range(runs.length)):
         return Finding("unchecked", _UNSEEN)
-    fixed = ", once both sides are given the same random draws" if case.fixed_random else ""
+    fixed = ", once both sides are given the same random draws" if runs.fixed_random else ""
     differences = [found for found in (_other_rows(runs), _other_values(runs)) if found]
     if differences:
         number, what = min(differences)

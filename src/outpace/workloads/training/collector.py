@@ -9,7 +9,7 @@ import psutil
 from pydantic import BaseModel
 
 from outpace.job.spec import Job
-from outpace.job.variant import Variant
+from outpace.job.variant import Variant, sha256
 from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Limits
 from outpace.run.mode import Mode
@@ -24,6 +24,9 @@ from outpace.workloads.training.dossier import Archive, Exhibit
 from outpace.workloads.training.pairs import Pairing, Screen
 from outpace.workloads.training.plan import Plan
 from outpace.workloads.training.profiles import Profiles
+
+FREE = Mode(audit=True)
+"""An audit of the job as it runs by itself."""
 
 
 class Collector:
@@ -60,11 +63,11 @@ class Collector:
             assert audit.machine is not None
             self._context.places.note_gpus(audit.machine.gpus)
             audit.machine.hardware = self._place.survey().hardware
-            self._context.run.put("audit", audit, _key(self._baseline, Mode(audit=True)))
+            self._context.run.put("audit", audit, _key(self._baseline, FREE))
             return plan
 
         plan = self.archive.read(self._once("plan", "", "audit", "auditing the baseline", launch), Plan)
-        machine = self._context.run.require("audit", Audit, _key(self._baseline, Mode(audit=True))).machine
+        machine = self._context.run.require("audit", Audit, _key(self._baseline, FREE)).machine
         assert machine is not None
         self._context.use_machine(machine)
         return plan
@@ -88,26 +91,27 @@ class Collector:
 
         return self._once("sealed", self._context.workspace.isolation, "audit", "starting the baseline sealed", launch)
 
-    def audit(
-        self, variant: Variant, perturbation: float = 0.0, fixed_random: bool = False, profile: bool = False
-    ) -> Exhibit:
-        plan, mode = self.plan, Mode(audit=True, perturbation=perturbation, fixed_random=fixed_random)
+    def audit(self, variant: Variant, mode: Mode = FREE, profile: bool = False, repeat: bool = False) -> Exhibit:
+        """Return the audit that was made in this mode, or with `repeat` a second one."""
+        plan = self.plan
 
         def launch() -> Audit:
             try:
                 return audits.audit(self._place, variant, self._limits, mode, plan, profile)
             except LaunchFailed as failure:
-                if variant.key == self._baseline.key or not failure.is_the_variants:
+                # A job may be unable to run steered or lifted, which costs only that comparison.
+                needed = variant.key == self._baseline.key and not (mode.steering or mode.lifted)
+                if needed or not failure.is_the_variants:
                     raise
                 return Audit(failure=failure.summary)
 
-        activity = "measuring the tolerances" if perturbation else f"auditing {self._whose(variant)}"
-        return self._once(
-            "audit", _key(variant, mode), "audit", activity + " with fixed randomness" * fixed_random, launch
-        )
+        activity = "measuring the tolerances" if mode.perturbation else f"auditing {self._whose(variant)}"
+        ways = {"steered": mode.steering, "in float32": mode.lifted, "with fixed randomness": mode.fixed_random}
+        activity = ", ".join([activity, *(way for way, holds in ways.items() if holds)])
+        return self._once("audit", _key(variant, mode) + "/again" * repeat, "audit", activity, launch)
 
-    def rehearsal(self, variant: Variant, fixed_random: bool, deadline: float) -> Exhibit:
-        mode, limits = Mode(audit=True, fixed_random=fixed_random), replace(self._limits, deadline=deadline)
+    def rehearsal(self, variant: Variant, mode: Mode, deadline: float) -> Exhibit:
+        limits = replace(self._limits, deadline=deadline)
         return self._once(
             "rehearsal",
             _key(variant, mode),
@@ -200,4 +204,9 @@ class Collector:
 
 
 def _key(variant: Variant, mode: Mode) -> str:
-    return f"{variant.key}/{mode.perturbation:g}/{'fixed' if mode.fixed_random else 'real'}"
+    parts = [variant.key, f"{mode.perturbation:g}", "fixed" if mode.fixed_random else "real"]
+    if mode.steering:
+        parts.append("steered " + sha256(repr(mode.steering).encode())[:8])
+    if mode.lifted:
+        parts.append("lifted with casts" if mode.lifted_casts else "lifted")
+    return "/".join(parts)

@@ -1,5 +1,6 @@
 """Which stored evidence a verdict came from, so that it can be derived again without running anything."""
 
+from dataclasses import replace
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -24,6 +25,15 @@ Three = tuple[Exhibit, Exhibit, Exhibit]
 """The audits of the baseline, the perturbed baseline and the candidate."""
 
 
+class Comparison(BaseModel):
+    """Three audits that were steered, lifted or both."""
+
+    audits: Three
+    fixed_random: bool
+    steered: bool
+    lifted: bool
+
+
 class Dossier(BaseModel):
     terms: Terms
     real: Three
@@ -31,6 +41,11 @@ class Dossier(BaseModel):
     rehearsals: tuple[Exhibit, Exhibit] | None = None
     tests: Exhibit | None = None
     pairs: list[Exhibit] = []
+    steered: Comparison | None = None
+    lifted: Comparison | None = None
+    data_follows_weights: bool = False
+    limits: list[str] = []
+    rules: int = 1
 
 
 class Judgement(BaseModel):
@@ -59,13 +74,23 @@ class Archive:
     def runs(self, exhibits: Three) -> Runs:
         return Runs.of(*(self.read(exhibit, Audit) for exhibit in exhibits))
 
+    def _compared(self, comparison: Comparison | None) -> Runs | None:
+        if comparison is None:
+            return None
+        return replace(self.runs(comparison.audits), **comparison.model_dump(exclude={"audits"}))
+
     def case(self, dossier: Dossier) -> Case:
         ours, theirs = [self.read(exhibit, Rehearsal) for exhibit in dossier.rehearsals or ()] or (None, None)
         return Case(
             real=self.runs(dossier.real),
             terms=dossier.terms,
-            fixed_random=self.runs(dossier.fixed_random) if dossier.fixed_random else None,
+            fixed_random=replace(self.runs(dossier.fixed_random), fixed_random=True) if dossier.fixed_random else None,
             pairs=[self.read(exhibit, Pair) for exhibit in dossier.pairs],
             rehearsals=(ours, theirs) if ours and theirs else None,
             tests=self.read(dossier.tests, Tests) if dossier.tests else None,
+            steered=self._compared(dossier.steered),
+            lifted=self._compared(dossier.lifted),
+            data_follows_weights=dossier.data_follows_weights,
+            limits=tuple(dossier.limits),
+            rules=dossier.rules,
         )

@@ -8,23 +8,22 @@ from outpace.diagnose.departure import first_departure
 from outpace.diagnose.diagnosis import Diagnosis, diagnose
 from outpace.diagnose.finding import Finding
 from outpace.diagnose.profile import Microbenchmark, Profile, Scene, profile_of
-from outpace.errors import UnobservableError
 from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.journal.records import Options
 from outpace.run.failure import LaunchFailed
 from outpace.units import count
-from outpace.verify import checks, precision, random_stream, timing, tolerance
-from outpace.verify.case import Case, Runs, Terms
-from outpace.verify.checks import execution, numerics, workload
+from outpace.verify import precision, timing, tolerance
+from outpace.verify.case import RULES, Terms
 from outpace.verify.evidence import Audit, Machine, Pair, Sample
 from outpace.verify.verdict import Verdict
 from outpace.workloads.context import Context, despite_lost_nodes
 from outpace.workloads.pairing import unless_out_of_time, until_settled
 from outpace.workloads.seam import Confirmation, Screening, Workload
 from outpace.workloads.training import measurement, touches
-from outpace.workloads.training.collector import Collector
-from outpace.workloads.training.dossier import Dossier, Judgement, Three
+from outpace.workloads.training.collector import FREE, Collector
+from outpace.workloads.training.dossier import Dossier, Judgement
+from outpace.workloads.training.judge import Judge
 from outpace.workloads.training.plan import FEWEST_UPDATES
 from outpace.workloads.training.profiles import scene_of
 
@@ -34,6 +33,7 @@ class Training(Workload):
         super().__init__(context, job, baseline, options)
         self._collector = Collector(context, job, baseline, options.steps)
         self._archive = self._collector.archive
+        self._judge = Judge(self._collector, context.run, baseline)
         self._slowest_start: dict[str, float] = {}
         self._samples: dict[str, list[Sample]] = {}
         self._verified_samples: list[list[Sample]] = []
@@ -52,21 +52,21 @@ class Training(Workload):
         return list(self.baseline_audit.sources)
 
     def examine(self) -> tuple[Diagnosis, Verdict]:
-        self._collector.audit(self._baseline, precision.unit(self.baseline_audit), profile=True)
-        real = self._audits(self._baseline)
+        perturbed = replace(FREE, perturbation=precision.unit(self.baseline_audit))
+        self._collector.audit(self._baseline, perturbed, profile=True)
+        real = self._judge.audits(self._baseline)
         runs = self._archive.runs(real)
-        _require_repeatable(runs)
-        dossier = Dossier(
-            terms=Terms(waived=self._options.waived), real=real, pairs=[self._collector.pair_of_baselines()]
-        )
+        self._judge.require_repeatable(runs)
+        terms = Terms(waived=self._options.waived)
+        dossier = Dossier(terms=terms, real=real, pairs=[self._collector.pair_of_baselines()], rules=RULES)
         pair = self._archive.read(dossier.pairs[0], Pair)
-        return diagnose(runs, pair, self._collector.plan.warmup), self._judge(dossier, "baseline")
+        return diagnose(runs, pair, self._collector.plan.warmup), self._judge.recorded(dossier, "baseline")
 
     def screen(self, candidate: Variant, lead: float, deadline: float) -> Screening:
         pair = self._collector.screening_pair(candidate, lead, self._options.memory_cap_bytes, deadline)
         self._slowest_start[candidate.key] = pair.candidate.startup_seconds
         self._samples[candidate.key] = samples = pair.candidate.samples[0]
-        runs = self._archive.runs(self._audits(self._baseline))
+        runs = self._archive.runs(self._judge.audits(self._baseline))
         references = [pair.baseline.samples[0], *self._verified_samples]
         looks_same = any(tolerance.first_sample_departure(known, samples, runs) is None for known in references)
         looks_same &= self._options.allow != "bitwise"
@@ -74,13 +74,13 @@ class Training(Workload):
 
     def verify(self, candidate: Variant) -> Verdict:
         terms = self._terms(candidate).model_copy(update={"touches_evaluation": False, "touches_checkpoints": False})
-        verdict = self._audited(candidate, terms).verdict
+        verdict = self._judge.audited(candidate, terms).verdict
         if verdict.result == "same" and candidate.key in self._samples:
             self._verified_samples.append(self._samples[candidate.key])
         return verdict
 
     def verify_finalist(self, candidate: Variant, spare_seconds: float) -> Verdict:
-        judgement = self._audited(candidate, self._terms(candidate))
+        judgement = self._judge.audited(candidate, self._terms(candidate))
         dossier = judgement.dossier
         if judgement.verdict.result in ("different", "failed"):
             return judgement.verdict
@@ -92,12 +92,12 @@ class Training(Workload):
         if (saves or schedule.get("evaluation") or schedule.get("saving")) and (needed or fits):
             deadline = self._context.deadline - (0 if needed else spare_seconds)
             with unless_out_of_time():
-                fixed = dossier.fixed_random is not None
-                ours, theirs = (self._collector.rehearsal(v, fixed, deadline) for v in (self._baseline, candidate))
+                mode = self._judge.rehearsal_mode(dossier)
+                ours, theirs = (self._collector.rehearsal(v, mode, deadline) for v in (self._baseline, candidate))
                 dossier.rehearsals = ours, theirs
         if self._job.tests:
             dossier.tests = self._collector.tests(candidate)
-        return self._judge_exactly(dossier, candidate)
+        return self._judge.verdict(dossier, candidate)
 
     def confirm(self, candidate: Variant) -> Confirmation:
         dossier = self._context.run.require("judgement", Judgement, candidate.key).dossier
@@ -109,7 +109,7 @@ class Training(Workload):
             return timing.pair_speedup(pairs[-1])
 
         speedups = until_settled(self._context, next_pair)
-        verdict, slowest = self._judge_exactly(dossier, candidate), self._slowest_start.get(candidate.key, 0.0)
+        verdict, slowest = self._judge.verdict(dossier, candidate), self._slowest_start.get(candidate.key, 0.0)
         plan = self._collector.plan_for(candidate)
         measured = measurement.measure(self._archive.case(dossier), plan, slowest) if pairs else None
         return Confirmation(verdict, timing.interval(speedups), measured, timing.is_settled(speedups))
@@ -134,8 +134,11 @@ class Training(Workload):
         judgement = self._context.run.require("judgement", Judgement, candidate.key)
         failed = {check.name: check.update for check in judgement.verdict.checks if check.status == "fail"}
         update = min(filter(None, [failed.get("loss"), failed.get("gradients")]), default=None)
+        runs = self._archive.case(judgement.dossier).comparisons[-1]
         # Under other data, weights or random draws, the very first module would depart.
-        if update is None or judgement.dossier.fixed_random or failed.keys() & {"work", "data", "model", "optimizer"}:
+        if update is None or runs.fixed_random or failed.keys() & {"work", "data", "model", "optimizer"}:
+            return None
+        if runs.lifted or (runs.steered and update > 1):  # the trace is of the job as it runs by itself
             return None
         drift = tolerance.whole_drift(self._archive.runs(judgement.dossier.real))[update - 1]
         return self.first_departure(candidate, update, float(drift))
@@ -151,38 +154,6 @@ class Training(Workload):
         self._context.progress.doing(activity)
         return self._context.spending("profile")
 
-    def _audited(self, candidate: Variant, terms: Terms) -> Judgement:
-        ours, theirs = self._collector.audit(self._baseline), self._collector.audit(candidate)
-        runs = self._archive.runs((ours, ours, theirs))
-        # Identical numbers need no tolerance, and a crash has none.
-        exact = bool(runs.candidate.failure) or numerics.is_bitwise(runs)
-        dossier = Dossier(terms=terms, real=(ours, ours, theirs) if exact else self._audits(candidate))
-        verdict = self._judge_exactly(dossier, candidate)
-        if verdict.result == "different" and not exact:
-            _require_repeatable(self._archive.runs(dossier.real))
-            if random_stream.has_moved(self._archive.runs(dossier.real), verdict):
-                dossier.fixed_random = self._audits(candidate, fixed_random=True)
-                verdict = self._judge(dossier, candidate.key)
-        return Judgement(dossier=dossier, verdict=verdict)
-
-    def _judge_exactly(self, dossier: Dossier, candidate: Variant) -> Verdict:
-        """A candidate is never refused under the floor that stands in for unmeasured tolerances."""
-        verdict = self._judge(dossier, candidate.key)
-        if verdict.result == "different" and dossier.real[0] == dossier.real[1]:
-            dossier.real = self._audits(candidate)
-            verdict = self._judge(dossier, candidate.key)
-        return verdict
-
-    def _judge(self, dossier: Dossier, key: str) -> Verdict:
-        verdict = checks.judge(self._archive.case(dossier))
-        self._context.run.put("judgement", Judgement(dossier=dossier, verdict=verdict), key)
-        return verdict
-
-    def _audits(self, candidate: Variant, fixed_random: bool = False) -> Three:
-        ours, theirs = (self._collector.audit(side, 0.0, fixed_random) for side in (self._baseline, candidate))
-        unit = precision.unit(*(self._archive.read(exhibit, Audit) for exhibit in (ours, theirs)))
-        return ours, self._collector.audit(self._baseline, unit, fixed_random), theirs
-
     def _terms(self, candidate: Variant) -> Terms:
         terms = super()._terms(candidate)
         text = touches.changed_text(self._context.workspace.project, self._baseline, candidate)
@@ -190,17 +161,3 @@ class Training(Workload):
         terms.touches_evaluation = bool(touches.EVALUATION.search(text) or outside)
         terms.touches_checkpoints = bool(touches.CHECKPOINTS.search(text))
         return terms
-
-
-def _require_repeatable(runs: Runs) -> None:
-    """The perturbed run is the baseline again, so it must have had the same data and first weights."""
-    again = Case(replace(runs, candidate=runs.perturbed), Terms())
-    if diverged := execution.first_non_finite(runs.baseline):
-        raise UnobservableError(f"In the baseline, {diverged}.", "Mend that first.")
-    # A run that was perturbed at a candidate's lower precision starts too far off to say.
-    for check in (workload.data, workload.model) if again.real.unit == runs.unit else ():
-        if (finding := check(again)).status == "fail":
-            raise UnobservableError(
-                f"The job does not repeat, so nothing can be checked against it. In a second run: {finding.detail}.",
-                "Seed whatever draws from the clock or the operating system, such as `random.Random()`.",
-            )

@@ -1,0 +1,57 @@
+"""Makes a check on each set of runs: as the job runs by itself, steered, and lifted. It must hold on all of them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from outpace.units import count
+from outpace.verify.case import Case, Runs
+from outpace.verify.checks import finalist, numerics, workload
+from outpace.verify.verdict import Finding
+
+_ON_EACH = (workload.work, workload.data, numerics.loss, numerics.gradients, numerics.weights, finalist.evaluation)
+
+
+def finding(check: Callable[[Case], Finding], case: Case) -> Finding:
+    """Return the first failure, or else the pass with the tightest tolerances."""
+    if check not in _ON_EACH:
+        return check(case)
+    if check is workload.work and (ended := _other_length(case)):
+        return ended
+    found = [check(each) for each in _cases(case)]
+    failed = [each for each in found if each.status == "fail"]
+    passed = [each for each in found if each.status == "pass"]
+    return failed[0] if failed else (passed or found)[-1]
+
+
+def _other_length(case: Case) -> Finding | None:
+    for runs in case.comparisons[1:]:
+        if (made := runs.candidate.length) != runs.baseline.length:
+            lengths = f"the candidate makes {count(made, 'update')}, and the baseline {runs.baseline.length:,}"
+            return Finding("fail", lengths + runs.conditions)
+    return None
+
+
+def _cases(case: Case) -> list[Case]:
+    cases = []
+    for runs in case.comparisons:
+        # Once rounding has flipped one of the model's choices, two honest runs have nothing more in common.
+        parts = case.data_follows_weights and runs is not case.comparisons[-1]
+        shared = _updates_with_the_same_samples(replace(case, chosen=runs, rehearsals=None)) if parts else None
+        if shared != 0:
+            rehearsals = case.rehearsals if runs is case.rehearsed and shared is None else None
+            cases.append(replace(case, chosen=runs if shared is None else runs.first(shared), rehearsals=rehearsals))
+    return cases
+
+
+def _updates_with_the_same_samples(case: Case) -> int | None:
+    """Return None if all have them. What the model is asked without gradients, as in a rollout, counts too."""
+    firsts = [workload.data(case).update, finalist.evaluation(case).update, _other_rollout(case.compared)]
+    return min((number - 1 for number in firsts if number), default=None)
+
+
+def _other_rollout(runs: Runs) -> int | None:
+    for index in range(runs.length):
+        ours, theirs = (sum(b.evaluated for b in audit.batches(index)) for audit in (runs.baseline, runs.candidate))
+        if ours != theirs:
+            return index + 1
+    return None
