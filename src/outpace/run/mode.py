@@ -29,6 +29,8 @@ class Mode:
     """In a profile, from the start."""
     prefix: tuple[str, ...] = ()
     """A program of ours that gets the command as its arguments."""
+    watched_lines: tuple[dict[str, list[int]], ...] = ()
+    """For each patch, by file: the lines of which the probe is to see one run."""
     count_updates: bool = False
     observe: bool = True
     """False for a command that is only run in the workspace, such as the user's tests."""

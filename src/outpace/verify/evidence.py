@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from outpace.verify.received import Received
+
 Array = NDArray[np.float64]
 Packed = str
 """Little-endian float64 values, in base64."""
@@ -219,6 +221,7 @@ class Timed(Record):
     place: str = ""
     tenants: list[str] = []
     """Other processes on its GPUs, when it started."""
+    received: Received | None = None
 
 
 class Pair(Record):

@@ -20,7 +20,7 @@ from outpace.verify.verdict import Verdict
 from outpace.workloads.context import Context, despite_lost_nodes
 from outpace.workloads.pairing import unless_out_of_time, until_settled
 from outpace.workloads.seam import Confirmation, Screening, Workload
-from outpace.workloads.training import measurement, touches
+from outpace.workloads.training import effects, measurement, touches
 from outpace.workloads.training.collector import FREE, Collector
 from outpace.workloads.training.dossier import Dossier, Judgement
 from outpace.workloads.training.judge import Judge
@@ -64,6 +64,7 @@ class Training(Workload):
 
     def screen(self, candidate: Variant, lead: float, deadline: float) -> Screening:
         pair = self._collector.screening_pair(candidate, lead, self._options.memory_cap_bytes, deadline)
+        effects.require(candidate, pair)
         self._slowest_start[candidate.key] = pair.candidate.startup_seconds
         self._samples[candidate.key] = samples = pair.candidate.samples[0]
         runs = self._archive.runs(self._judge.audits(self._baseline))
@@ -106,6 +107,7 @@ class Training(Workload):
         def next_pair() -> float:
             dossier.pairs.append(self._collector.confirming_pair(candidate, pairs))
             pairs.append(self._archive.read(dossier.pairs[-1], Pair))
+            effects.require(candidate, pairs[-1])
             return timing.pair_speedup(pairs[-1])
 
         speedups = until_settled(self._context, next_pair)

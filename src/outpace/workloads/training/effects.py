@@ -1,0 +1,55 @@
+"""Asks a timed launch what became of its variant's changes, and refuses a pair in which one had no effect."""
+
+import contextlib
+import json
+
+from outpace.job import arrival
+from outpace.job.variant import Variant
+from outpace.probe.received import STARTED
+from outpace.run.failure import LaunchFailed
+from outpace.run.launch import Launch
+from outpace.verify.evidence import Pair
+from outpace.verify.received import Received
+
+
+class NoEffect(LaunchFailed):
+    """A launch that did not run what it was meant to, so that it says nothing of those changes."""
+
+    def __init__(self, changes: dict[str, str], output: str = "") -> None:
+        super().__init__("ended", "; ".join(changes.values()))
+        self.output = output
+        self.changes = changes
+
+
+def received(launch: Launch, variant: Variant) -> Received:
+    answers = launch.ask("received", **arrival.question(variant.intent))
+    return arrival.received(variant.intent, answers, _started(launch))
+
+
+def not_run(launch: Launch, variant: Variant) -> list[str]:
+    """Stop the probe's watching, and return the patches of which it has seen no line run."""
+    seen = {number for answer in launch.ask("stop_watching") for number in answer["patches"]}
+    return [name for number, name in enumerate(variant.intent.lines) if number not in seen]
+
+
+def require(candidate: Variant, pair: Pair) -> None:
+    """Raise NoEffect unless each of the candidate's changes reached the job and ran."""
+    if pair.candidate.received is not None:  # an earlier release did not look
+        before = pair.baseline.received or Received()
+        if changes := arrival.without_effect(candidate.intent, before, pair.candidate.received):
+            raise NoEffect(changes)
+
+
+def explained(failure: LaunchFailed, launch: Launch, variant: Variant) -> LaunchFailed:
+    """Return NoEffect in place of a failure that a wrapper caused by refusing a flag."""
+    is_early = failure.cause in ("crashed", "ended") and failure.is_the_variants and not launch.update
+    changes = arrival.stopped_before_the_job(variant.intent, _started(launch)) if is_early else {}
+    return NoEffect(changes, failure.output) if changes else failure
+
+
+def _started(launch: Launch) -> list[list[str]]:
+    found = []
+    for line in (launch.read(STARTED) or b"").splitlines():
+        with contextlib.suppress(ValueError):  # a process may be writing it
+            found.append(json.loads(line) or [""])
+    return found
