@@ -14,6 +14,13 @@ def install() -> None:
     random.seed(seed)
     imports.after("numpy.random", lambda module: _seed_numpy(module, seed))
     imports.after("torch", lambda torch: torch.manual_seed(seed))
+    imports.after("multiprocessing.queues", _order_producers)
+
+
+def _order_producers(module: Any) -> None:
+    from . import producers
+
+    producers.install()
 
 
 def _rank() -> int:
