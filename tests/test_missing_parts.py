@@ -99,6 +99,10 @@ def test_a_report_gives_the_baseline_the_figures_of_the_confirming_pairs(run, tm
     assert view.as_json()["profile"]["update_seconds"] == measured.update_seconds[0]
 
 
+def test_a_small_size_is_not_shown_as_nothing():
+    assert [size(number) for number in (12, 36_620, 3 << 20)] == ["12 bytes", "36 KiB", "3 MiB"]
+
+
 def test_progress_states_only_what_is_left_of_the_limit(monkeypatch, capsys):
     now = [0.0]
     monkeypatch.setattr(clock, "now", lambda: now[0])

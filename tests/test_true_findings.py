@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from outpace.diagnose.profile import Scene, profile_of
-from outpace.diagnose.recording import Dataflow, Operator, Recording, Sites, Stacks, Stay
+from outpace.diagnose.recording import Dataflow, LoaderSite, Operator, Recording, Sites, Stacks, Stay
 from outpace.job.patch import patched
 from outpace.patches import rewrites
 from outpace.patches.names import newly_undefined
@@ -209,7 +209,9 @@ def test_only_checkpointing_counts_as_recomputation(watch, result, recomputes):
         net = Net()
         train(torch.optim.SGD(net.parameters(), lr=0.1), loss)
     """
-    assert (watch(HEAD + textwrap.dedent(job)).dataflow.recompute_share > 0) == recomputes
+    seen = watch(HEAD + textwrap.dedent(job))
+    assert (seen.dataflow.recompute_share > 0) == recomputes
+    assert "forward" not in {operator.name for operator in seen.operators}
 
 
 def test_an_evaluation_with_gradients_is_no_reduction(watch):
@@ -218,9 +220,20 @@ def test_an_evaluation_with_gradients_is_no_reduction(watch):
     assert watch(HEAD + job).dataflow.reductions == 1
 
 
-def test_advice_on_a_wait_fits_its_cause(watch):
-    job = "net = Net()\ntrain(torch.optim.SGD(net.parameters(), lr=0.1), lambda x: (y := net(x))[y > -9])\n"
-    assert "torch.where" in findings(watch(HEAD + job))["sync"].advice
+@pytest.mark.parametrize(
+    ("result", "kinds"),
+    [
+        ("y[y > -9]", {"x[mask]"}),
+        ("y if y.sum() > -99 else -y", {"bool"}),
+        ("y * y.sum().item()", {"item"}),
+        ("torch.distributions.Categorical(logits=y, validate_args=True).entropy()", {"validate_args"}),
+        ("y * nn.functional.one_hot(y.argmax(-1), 4)", set()),
+    ],
+)
+def test_a_wait_is_named_after_its_cause(watch, result, kinds):
+    job = f"def loss(x):\n    y = net(x)\n    return {result}\n"
+    job += "net = Net()\ntrain(torch.optim.SGD(net.parameters(), lr=0.1), loss)\n"
+    assert {wait.kind for wait in watch(HEAD + job).dataflow.waits} == kinds
 
 
 def test_torchs_own_attention_is_not_called_written_out(watch):
@@ -240,6 +253,14 @@ def test_a_function_that_also_trains_is_no_data_loader():
 
     assert title("log", "train_batch").startswith("One line takes 50%")
     assert title("get_batch", "train_batch") == "Training waits for `get_batch` between its passes"
+
+
+@pytest.mark.parametrize(("workers", "advice"), [(0, "in DataLoader"), (2, "in more"), (4, "already fill the cores")])
+def test_more_workers_are_advised_only_while_cores_are_free(workers, advice):
+    stay = Stay(place="a.py:3 f", phase="data", in_torch=True, callers="f", seconds=0.5)
+    loader = LoaderSite(place="a.py:1 f", workers=workers, pinned=False, iterable=False)
+    seen = Recording(cores=4, stacks=Stacks(stays=[stay]), sites=Sites(loaders=[loader]))
+    assert advice in findings(seen)["loader_stall"].advice
 
 
 def test_operations_of_recurrent_layers_and_sparse_products_are_counted():

@@ -35,6 +35,8 @@ def duration(seconds: float) -> str:
 
 
 def size(count_bytes: float) -> str:
+    if 0 < count_bytes < 2**20:
+        return f"{count_bytes / 2**10:.0f} KiB" if count_bytes >= 2**10 else count(round(count_bytes), "byte")
     return f"{count_bytes / 2**30:.2f} GiB" if count_bytes >= 2**30 else f"{count_bytes / 2**20:.0f} MiB"
 
 

@@ -62,9 +62,13 @@ def phase_shares(audit: Audit, warmup_updates: int) -> dict[str, float]:
 
 
 def named_phases(shares: dict[str, float]) -> dict[str, float]:
-    """Return the shares under the names to show. Without a DataLoader, `data` is all the time between the passes."""
-    unsure = shares.get("other") == 0
-    return {"data and other" if unsure and phase == "data" else phase: share for phase, share in shares.items()}
+    """Return the shares under names that are true of any job.
+
+    Without a DataLoader, `data` is all the time between the passes. `evaluation` is every pass
+    that is not trained on, such as a rollout or a teacher's.
+    """
+    names = {"evaluation": "inference", "data": "data and other" if shares.get("other") == 0 else "data"}
+    return {names.get(phase, phase): share for phase, share in shares.items()}
 
 
 def diagnose(runs: Runs, pair: Pair, warmup_updates: int) -> Diagnosis:

@@ -104,7 +104,7 @@ def _detect(detectors: list[Callable[[Recording], waste.Found]], seen: Recording
             found += list(detector(seen))
     for finding in found:
         if finding.place and not seen.is_own(finding.place):
-            finding.advice += " That line is in a library, so look for an option of the library's."
+            finding.advice += " If that line is a library's, look for an option that does this."
     return ranked(found)
 
 

@@ -147,6 +147,8 @@ class Recording(BaseModel):
     on_cpu: bool = True
     update_seconds: float = 1.0
     micro_batches: int = 1
+    cores: int = 1
+    """Of one rank."""
     phase_shares: dict[str, float] = {}
     stacks: Stacks = Stacks()
     """Scaled to one update."""
@@ -157,7 +159,7 @@ class Recording(BaseModel):
     sites: Sites = Sites()
     warnings: list[str] = []
     own_files: list[str] = []
-    """The job's sources. Any other place is in a library."""
+    """The job's sources. Any other place is probably in a library."""
     missing: list[str] = []
     """A sentence for each instrument that failed. Its part of the recording is empty."""
 

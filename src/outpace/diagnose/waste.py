@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from outpace.diagnose.finding import Finding
-from outpace.diagnose.recording import Recording, split
+from outpace.diagnose.recording import Recording, Wait, split
 
 Found = Iterator[Finding]
 WORTH_SAYING = 0.03
@@ -13,6 +13,8 @@ _LOADING = re.compile(r"batch|load|data|sampl|collate|fetch|(?<!th)read|next|get
 _READ_LATER = "If the value is only logged, keep it as a tensor and read it less often."
 _SYNC_ADVICE = {
     "synchronize": "If it is only there for timing, call it less often.",
+    "validate_args": "`torch.distributions` checks its arguments. `validate_args=False` turns that off.",
+    "bool": "A condition reads a tensor. If it only chooses between values, `torch.where` needs no wait.",
     "equal": "If it is only a check, make it less often.",
     **dict.fromkeys(
         ("nonzero", "masked_select", "_unique2", "x[mask]"),
@@ -54,6 +56,16 @@ def _loading_seconds(seen: Recording) -> dict[str, float]:
     return seconds
 
 
+def _loader_advice(seen: Recording) -> str:
+    workers = max((loader.workers for loader in seen.sites.loaders), default=0)
+    if workers >= seen.cores:
+        return "Its workers already fill the cores, so make each batch cheaper, or do that work once beforehand."
+    advice = f"Prepare batches in {'more ' * bool(workers)}DataLoader workers, or do that work once beforehand."
+    if not workers and any(loader.iterable for loader in seen.sites.loaders):
+        advice += " An iterable dataset must split itself among the workers."
+    return advice
+
+
 def loading(seen: Recording) -> Found:
     seconds = _loading_seconds(seen)
     share = seen.on_the_host(sum(seconds.values()) / seen.update_seconds)
@@ -61,9 +73,8 @@ def loading(seen: Recording) -> Found:
         return
     place = max(seconds, key=lambda place: seconds[place])
     if any(stay.place == place and stay.phase == "data" for stay in seen.stacks.stays):
-        more = "more " * any(loader.workers for loader in seen.sites.loaders)
         title = "Training waits for its data loader"
-        advice = f"Prepare batches in {more}DataLoader workers, or do that work once beforehand."
+        advice = _loader_advice(seen)
     else:
         title = f"Training waits for `{split(place)[2]}` between its passes"
         advice = "If that makes batches which do not depend on the model, make them ahead or in another process."
@@ -114,6 +125,7 @@ def repeats(seen: Recording) -> Found:
         if sum(shares.values()) > WORTH_SAYING / 3:
             modules = Counter(op.layer for op in seen.operators if op.place == place)
             name = modules.most_common(1)[0][0]
+            name += " and other modules" if name and len(modules) > 1 else ""
             callers = f", called from {', '.join(line.callers)}" if line.callers else ""
             yield Finding(
                 kind="repeated",
@@ -124,22 +136,33 @@ def repeats(seen: Recording) -> Found:
             )
 
 
+def _grouped_waits(seen: Recording) -> list[list[Wait]]:
+    """Return the waits for the device, with those of one kind, count and function together."""
+    copied = {wait.place for wait in seen.dataflow.waits if wait.kind == "cpu"}
+    groups: dict[tuple[str, int, str, str], list[Wait]] = defaultdict(list)
+    for wait in seen.dataflow.waits:
+        # `x.cpu().numpy()` waits once.
+        if wait.kind != "collective" and not (wait.kind in ("numpy", "tolist", "item") and wait.place in copied):
+            file, _, function = split(wait.place)
+            groups[wait.kind, wait.count, file, function].append(wait)
+    return list(groups.values())
+
+
 def syncs(seen: Recording) -> Found:
     explained = sum(finding.share for finding in (*gil(seen), *loading(seen), *host_work(seen)))
     idle = max(0.0, seen.idle_share - explained)
-    copied = {wait.place for wait in seen.dataflow.waits if wait.kind == "cpu"}
-    for wait in seen.dataflow.waits:
-        # `x.cpu().numpy()` waits once.
-        if wait.kind == "collective" or (wait.kind in ("numpy", "tolist", "item") and wait.place in copied):
-            continue
+    does = "would make the host wait for an accelerator" if seen.on_cpu else "makes the host wait for the device"
+    for wait, *others in _grouped_waits(seen):
         often = "in every update" if seen.dataflow.updates > 1 else "in the one update that was followed"
         if seen.micro_batches > 1 and wait.count % seen.micro_batches == 0:
             often = "on every micro-batch"
-        waited = sum(stay.seconds for stay in seen.stacks.stays if stay.place == wait.place) / seen.update_seconds
-        does = "would make the host wait for an accelerator" if seen.on_cpu else "makes the host wait for the device"
+        lines = ", ".join(str(split(other.place)[1]) for other in others)
+        also = f", as on line{'s' * (len(others) > 1)} {lines}" if others else ""
+        places = {each.place for each in (wait, *others)}
+        waited = sum(stay.seconds for stay in seen.stacks.stays if stay.place in places) / seen.update_seconds
         yield Finding(
             kind="sync",
-            title=f"`{wait.kind}` {does} {often} ({wait.count} an update)",
+            title=f"`{wait.kind}` {does} {often} ({wait.count} an update{also})",
             place=wait.place,
             # Once the queue has drained, the device idles until the host has refilled it.
             share=0.0 if seen.on_cpu else min(idle, 1.0 if waited > WORTH_SAYING / 3 else waited),

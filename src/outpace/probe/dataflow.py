@@ -23,8 +23,10 @@ from .compile_targets import CompileTargets
 from .model import dtype_name
 from .nesting import Nesting
 
-_WAITING_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal"}
+_WAITING_OPERATORS = {"nonzero", "masked_select", "_unique2", "equal"}
 _WAITING_METHODS = {"tolist", "cpu", "numpy"}
+_SCALAR_READS = {"item": "item", "__format__": "format", "__index__": "int"}
+_SCALAR_READS.update({f"__{name}__": name for name in ("bool", "int", "float")})
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "mkldnn_rnn_layer", "_cudnn_rnn"}
 _BLANKS = {"zeros", "ones", "full"}
 """Mostly made to be written into, so a second one is no repeat."""
@@ -44,9 +46,12 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, flow: Dataflow) -> None:
         super().__init__()
         self._flow = flow
+        self.latest = ""
+        """The torch function that the job called last."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        self.latest = name
         to_the_host = name == "to" and any(type(argument) is str and argument == "cpu" for argument in args)
         if (name in _WAITING_METHODS or (to_the_host and self._flow.may_move)) and args:
             self._flow.see_wait(name, args[0])
@@ -110,7 +115,9 @@ class Dataflow(TorchDispatchMode):  # type: ignore[misc]
         if func.namespace == "c10d":
             self._waits[stack[0], "collective"] += 1
         elif name in _WAITING_OPERATORS:
-            self.see_wait("item" if name == "_local_scalar_dense" else name, arguments[0])
+            self.see_wait(name, arguments[0])
+        elif name == "_local_scalar_dense":
+            self._see_scalar_read(arguments[0], frame)
         elif name == "index" and any(_is_plain(index) and index.dtype == torch.bool for index in arguments[1:]):
             self.see_wait("x[mask]", arguments[0])
         line = self._lines[stack[0]]
@@ -172,6 +179,15 @@ class Dataflow(TorchDispatchMode):  # type: ignore[misc]
         if tensor.device == self._device and (self._device.type != "cpu" or self._value(tensor).on_device):
             self._waits[self._where.nearest(frame), kind] += 1
             self._active.update(self._where.of(frame))
+
+    def _see_scalar_read(self, tensor: Any, frame: Any) -> None:
+        """Name the wait after what the job wrote. Some functions, as `one_hot`, read values only on the CPU."""
+        called = self._methods.latest
+        inner = itertools.takewhile(lambda outer: not self._where.at(outer), places.frames(frame))
+        if any(places.in_torch(outer, "distributions/") for outer in inner):
+            self.see_wait("validate_args", tensor)
+        elif called in _SCALAR_READS or self._device.type != "cpu":
+            self.see_wait(_SCALAR_READS.get(called, called), tensor)
 
     def _see_synchronize(self, *args: Any, **kwargs: Any) -> None:
         if not places.in_probe(sys._getframe(1)):

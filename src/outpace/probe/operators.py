@@ -15,6 +15,7 @@ from .nesting import Nesting
 from .places import Places
 
 _MARK, _BETWEEN = "@ ", " | "
+_USER_SCOPE = torch._C._profiler.RecordScope.USER_SCOPE.value
 _NODE = "autograd::engine::evaluate_function"
 
 
@@ -71,7 +72,9 @@ class Operators:
 
 def _is_work(event: Any) -> bool:
     names = (_MARK, _NODE, "Optimizer.", "enumerate(DataLoader)", "DistributedDataParallel", "gloo:", "nccl:")
-    return not event.name.startswith(names) and not event.is_async
+    # A span of the job's `record_function` holds Python's time. One of the compiler's holds its kernels'.
+    span = event.scope == _USER_SCOPE and "Compiled" not in event.name
+    return not event.name.startswith(names) and not event.is_async and not span
 
 
 def _device_time(event: Any) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PROBE = os.path.dirname(__file__) + os.sep
 _PYTHON = os.path.dirname(os.__file__) + os.sep
+_PREFIXES = [os.path.abspath(prefix) + os.sep for prefix in (sys.prefix, sys.base_prefix)]
 _PACKAGES = "-packages" + os.sep
 # The outermost of these on a stack gives its phase, except that communication wins from anywhere.
 _PHASES = (
@@ -97,4 +99,7 @@ class Places:
         if _PACKAGES in path:
             return path.rpartition(_PACKAGES)[2]
         root = next((root for root in self._roots if path.startswith(root)), None)
+        # An environment inside the project holds console scripts and, with conda or pixi, Python itself.
+        if root and any(prefix.startswith(root) and prefix != root and path.startswith(prefix) for prefix in _PREFIXES):
+            return None
         return path[len(root) :] if root else None if path.startswith(_PYTHON) else path

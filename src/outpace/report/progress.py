@@ -27,9 +27,6 @@ class Display:
     def done(self, line: str) -> None:
         self.console.print(f"[{self._elapsed()}] {line}")
 
-    def expect(self, seconds: float) -> None:
-        """Not shown."""
-
     @contextlib.contextmanager
     def shown(self) -> Iterator["Display"]:
         with self._live if self.console.is_terminal else contextlib.nullcontext():

@@ -332,14 +332,14 @@ def diagnosis_rows(found: Diagnosis) -> Rows:
     if found.facts or not found.phase_shares:
         return [*found.facts, *[("Hardware", found.machine.hardware)] * bool(found.machine.hardware)]
     speed = f"{found.samples_per_second:,.1f} samples a second"
+    # One id for each sample is no sequence. In a batch of sequences, the first dimension may be time.
+    if found.tokens_per_second and found.tokens_per_second > found.samples_per_second:
+        speed = f"{found.tokens_per_second:,.0f} tokens a second"
     rows = [
         ("Update", f"{duration(found.update_seconds)}, after {duration(found.startup_seconds)} of start-up"),
         ("Time in", profile_text.phases(found.phase_shares)),
         ("Peak memory", size(found.peak_bytes) + (" a rank" if found.machine.ranks > 1 else "")),
-        (
-            "Throughput",
-            f"{found.tokens_per_second:,.0f} tokens a second, {speed}" if found.tokens_per_second else speed,
-        ),
+        ("Throughput", speed),
         ("Model", f"{found.parameters:,} parameters, computing in {found.dtype}"),
     ]
     rows += [("Hardware", found.machine.hardware)] if found.machine.hardware else []

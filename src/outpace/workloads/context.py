@@ -37,9 +37,6 @@ class Progress(Protocol):
 
     def done(self, line: str) -> None: ...
 
-    def expect(self, seconds: float) -> None:
-        """About this much time remains."""
-
 
 @dataclass
 class Context:

@@ -40,6 +40,7 @@ class Profiles:
             on_cpu=audit.machine.device == "cpu",
             update_seconds=statistics.mean(sum(u.phases.values()) for u in audit.ranks[0].updates[1:]),
             micro_batches=max(1, audit.ranks[0].updates[-1].batch.calls),
+            cores=max(1, audit.machine.cores // audit.machine.ranks),
             phase_shares=phase_shares(audit, warmup),
             own_files=list(audit.sources),
         )
