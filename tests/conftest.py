@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -125,15 +126,54 @@ def project(tmp_path):
     return new_project(tmp_path)
 
 
+def hashes(folder):
+    """Every file, link and folder below `folder`, but for Outpace's own."""
+    paths = [path for path in folder.rglob("*") if ".outpace" not in path.parts]
+    files = {path: hashlib.sha256(path.read_bytes()).digest() for path in paths if path.is_file()}
+    return {path: (path.lstat().st_mode, files.get(path)) for path in paths}
+
+
+def run_in_a_trial(project, isolation, *words):
+    """Run a command, or a variant, that makes no update as a trial, and return how that ended."""
+    from outpace.job.command import Command
+    from outpace.job.variant import Variant
+    from outpace.run.failure import LaunchFailed
+    from outpace.run.launch import Launch, Limits
+    from outpace.run.local import Here
+    from outpace.run.mode import Mode
+    from outpace.run.workspace import open_workspace
+
+    with open_workspace(project.folder) as workspace, pytest.raises(LaunchFailed) as ended:
+        workspace.choose_isolation(isolation, lambda warning: False)
+        variant = words[0] if isinstance(words[0], Variant) else Variant(Command.from_words(list(words)))
+        with Launch(Here(workspace), variant, Mode(), Limits(300)) as launch:
+            launch.advance(1)
+    return ended.value
+
+
 @pytest.fixture(params=["bubblewrap", "landlock"])
-def isolation(request, tmp_path_factory):
+def isolation(request, working_isolations):
+    return _working(request.param, working_isolations)
+
+
+@pytest.fixture(params=["bubblewrap", "landlock", "copy"])
+def any_isolation(request, working_isolations):
+    return _working(request.param, working_isolations)
+
+
+def _working(name, working):
+    if name not in working:
+        pytest.skip(f"{name} does not work on this machine")
+    return name
+
+
+@pytest.fixture(scope="session")
+def working_isolations(tmp_path_factory):
     from outpace.run.sandbox import Request
     from outpace.run.workspace import ISOLATIONS
 
     trial = Request(tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("scratch"), {}, [], [])
-    if not ISOLATIONS[request.param].works(trial):
-        pytest.skip(f"{request.param} does not work on this machine")
-    return request.param
+    return [name for name, isolation in ISOLATIONS.items() if isolation.works(trial)]
 
 
 @pytest.fixture

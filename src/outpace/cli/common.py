@@ -108,6 +108,12 @@ def say(*lines: str, stderr: bool = False) -> None:
     print(printable("\n".join(lines)), file=sys.stderr if stderr else sys.stdout)
 
 
+def say_error(error: OutpaceError) -> None:
+    """Print the end of the job's output, the cause, and the next step."""
+    quoted = "".join(f"  | {line}\n" for line in error.output.splitlines())
+    say(quoted + error.cause, error.next_step, stderr=True)
+
+
 def print_json(**fields: Any) -> None:
     print(json.dumps({"format": 1, **fields}))
 

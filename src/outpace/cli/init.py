@@ -4,6 +4,12 @@ import typer
 
 from outpace.cli import common, kinds
 
+_OBSERVED = ". Edit it if you like, then run `outpace doctor` or `outpace search`."
+_UNOBSERVED = (
+    " with only what could be learnt without training. If the job can only run elsewhere, as on a cluster's nodes, "
+    "use the file there. Otherwise delete it, and run `init` again once the job runs."
+)
+
 
 @kinds.with_work
 def init(
@@ -22,13 +28,21 @@ def init(
 
     command = Command.from_words(words or [])
     with common.session(time, isolation) as session:
-        job, problem = stage.init(session, command, force, work)
+        outcome = stage.init(session, command, force, work)
+    problem = outcome.problem
     if problem:
-        warning = "The file lists only what could be learnt without training."
-        common.say(problem.cause, f"{warning} {problem.next_step}", stderr=True)
+        common.say_error(problem)
     if as_json:
-        path = str(common.project() / yaml_file.NAME)
-        common.print_json(path=path, observed=problem is None, job=job.model_dump(mode="json", exclude_none=True))
+        common.print_json(
+            path=str(common.project() / yaml_file.NAME) if outcome.is_written else None,
+            observed=problem is None,
+            job=outcome.job.model_dump(mode="json", exclude_none=True),
+            error=problem and {"cause": problem.cause, "next_step": problem.next_step},
+        )
+    elif outcome.is_written:
+        print(f"Wrote {yaml_file.NAME}{_UNOBSERVED if problem else _OBSERVED}\n")
+        common.say(yaml_file.text(outcome.job).rstrip())
     else:
-        print(f"Wrote {yaml_file.NAME}. Edit it if you like, then run `outpace doctor` or `outpace search`.\n")
-        common.say(yaml_file.text(job).rstrip())
+        print(f"{yaml_file.NAME} was not written.")
+    if problem:
+        raise typer.Exit(problem.exit_code)

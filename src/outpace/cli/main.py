@@ -105,8 +105,7 @@ def _interrupt(number: int, _frame: object) -> None:
 
 
 def _fail(error: OutpaceError, exit_code: int) -> None:
-    quoted = "".join(f"  | {line}\n" for line in error.output.splitlines())
-    common.say(quoted + error.cause, error.next_step, stderr=True)
+    common.say_error(error)
     _print_json(error)
     sys.exit(exit_code)
 

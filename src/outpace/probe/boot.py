@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
-from . import channel, counting, divert, imports, memory_limit, options, saves, schedule, seeds, uploads
+from . import channel, counting, divert, imports, memory_limit, options, preloaded, saves, schedule, seeds, uploads
 
 
 def start() -> None:
     config = json.loads(os.environ["OUTPACE_PROBE"])
     channel.note(config, "python")
-    divert.install(config["writable"], config["diverted"])
+    if not preloaded.install(os.path.dirname(config["diverted"])):
+        channel.note(config, "no_library")
+        divert.install(config["writable"], config["diverted"], lambda: channel.note(config, "diverted"))
     if config["copy"]:
         imports.relocate(config["project"], config["copy"], config["patched"])
+        imports.after("poetry.utils.env", lambda module: _keep_environment_name(module.EnvManager, config))
     uploads.install()
     seeds.install()
     if config["audit"]:
@@ -27,13 +32,23 @@ def start() -> None:
     if config["count_updates"]:
         imports.after("torch", lambda torch: counting.install(config["temporary"]))
     if config["observe"]:
-        imports.after("torch", lambda torch: _attach(config))
+        imports.around("torch", lambda torch: _attaching(config))
 
 
-def _attach(config: dict[str, Any]) -> None:
+def _keep_environment_name(manager: Any, config: dict[str, Any]) -> None:
+    """Poetry finds a project's environment by a hash of the project's path, which a copy does not have."""
+    generate = manager.generate_env_name
+    manager.generate_env_name = staticmethod(
+        lambda name, cwd: generate(name, cwd.replace(config["copy"], config["project"], 1))
+    )
+
+
+@contextlib.contextmanager
+def _attaching(config: dict[str, Any]) -> Iterator[None]:
+    channel.note(config, "torch")  # first, or a slow import would look like torch without the probe
+    yield
     from .updates import Tracker
 
-    channel.note(config, "torch")
     if config["memory_limit_bytes"]:
         memory_limit.install(config["memory_limit_bytes"])
     Tracker(config).install()

@@ -1,7 +1,7 @@
 """Sends writes outside the workspace to a scratch tree, where later reads find them.
 
 The sandbox is what protects the user's files. This lets a job carry on where the sandbox would refuse it,
-for writes made through Python, `torch.save` and safetensors.
+for writes made through Python, `torch.save` and safetensors. It serves where the preloaded library is missing.
 """
 
 from __future__ import annotations
@@ -43,7 +43,8 @@ def _copy(source: str, target: str) -> None:
 
 
 class _Diverter:
-    def __init__(self, writable: list[str], root: str) -> None:
+    def __init__(self, writable: list[str], root: str, tell: Callable[[], None]) -> None:
+        self._tell = functools.cache(tell)
         self._writable = tuple(folder.rstrip("/") + "/" for folder in writable)
         self._root = root
         self._resolving = threading.local()
@@ -76,6 +77,7 @@ class _Diverter:
         shadow = self.shadow(path, follow)
         if shadow is None:
             return path
+        self._tell()
         original = self.original(shadow)
         if _exists(posixpath.dirname(original)):
             _make_folders(posixpath.dirname(shadow))
@@ -144,19 +146,20 @@ class _Diverter:
             names += sorted(set(_listdir(shadow)) - set(names))
         return names
 
-    def wrap_saver(self, module: Any, name: str, argument: str) -> None:
-        """For savers that open their file in native code: `save(thing, path)`."""
-        save = getattr(module, name)
 
-        @functools.wraps(save)
-        def diverted(*args: Any, **kwargs: Any) -> Any:
-            if len(args) > 1:
-                args = (args[0], self.to_write(args[1]), *args[2:])
-            elif argument in kwargs:
-                kwargs[argument] = self.to_write(kwargs[argument])
-            return save(*args, **kwargs)
+def wrap_saver(to_write: Callable[[Any], Any], module: Any, name: str, argument: str) -> None:
+    """Divert a saver that opens its file in native code: `save(thing, path)`."""
+    save = getattr(module, name)
 
-        setattr(module, name, diverted)
+    @functools.wraps(save)
+    def diverted(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1:
+            args = (args[0], to_write(args[1]), *args[2:])
+        elif argument in kwargs:
+            kwargs[argument] = to_write(kwargs[argument])
+        return save(*args, **kwargs)
+
+    setattr(module, name, diverted)
 
 
 class _Builtin:
@@ -174,8 +177,9 @@ class _Builtin:
         return str(self.__dict__["__name__"])
 
 
-def install(writable: list[str], root: str) -> None:
-    diverter = _Diverter(writable, root)
+def install(writable: list[str], root: str, tell: Callable[[], None]) -> None:
+    """`tell` is called when the first write is diverted."""
+    diverter = _Diverter(writable, root, tell)
     handlers: dict[str, Callable[..., Any]] = {
         "open": diverter.os_open,
         "mkdir": diverter.mkdir,
@@ -196,5 +200,5 @@ def install(writable: list[str], root: str) -> None:
             if original in os.supports_follow_symlinks:
                 os.supports_follow_symlinks.add(wrapper)
     builtins.open = io.open = _Builtin("io", _open, diverter.open)
-    imports.after("torch.serialization", lambda module: diverter.wrap_saver(module, "save", "f"))
-    imports.after("safetensors.torch", lambda module: diverter.wrap_saver(module, "save_file", "filename"))
+    imports.after("torch.serialization", lambda module: wrap_saver(diverter.to_write, module, "save", "f"))
+    imports.after("safetensors", lambda module: wrap_saver(diverter.to_write, module, "serialize_file", "filename"))

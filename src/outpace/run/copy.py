@@ -28,9 +28,10 @@ def prepare(request: Request) -> Sandbox:
     write_files(folder, request)
     # For a job that opens a changed file by its absolute path. Looking there takes the probe a moment on each
     # read, so both sides of a pair have the folder.
-    (request.scratch / "diverted").mkdir()
-    write_files(request.scratch / "diverted" / request.project.relative_to("/"), request)
-    return Sandbox(request.scratch, folder, [request.scratch, *request.caches])
+    sandbox = Sandbox(request.scratch, folder, [request.scratch, *request.caches])
+    sandbox.diverted.mkdir()
+    write_files(sandbox.diverted / request.project.relative_to("/"), request)
+    return sandbox
 
 
 def _link_surroundings(project: Path, root: Path) -> None:
@@ -68,7 +69,7 @@ def _mirror(project: Path, folder: Path, needed: set[Path]) -> None:
 def _is_copied(entry: os.DirEntry[str], room: int) -> bool:
     if not entry.is_file(follow_symlinks=False) or not os.access(entry.path, os.R_OK):
         return False
-    return entry.name.endswith((".py", ".sh")) or (room > 0 and entry.stat().st_size <= _SMALL_BYTES)
+    return entry.name.endswith((".py", ".sh", ".lock")) or (room > 0 and entry.stat().st_size <= _SMALL_BYTES)
 
 
 def _is_bulk(folder: Path) -> bool:

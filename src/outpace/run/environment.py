@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from outpace.run import refusals
+from outpace.run import managers, refusals
+from outpace.run.sandbox import Sandbox
 
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -18,6 +19,8 @@ _TRACKERS_OFF = {
     "AXOLOTL_DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+FORCED = {**_TRACKERS_OFF, **refusals.VARIABLES, **managers.VARIABLES}
+"""Set in every trial, whatever the command says."""
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY")
 _HUGGING_FACE_CACHES = ("hub", "datasets", "modules", "xet")
 _CACHE_VARIABLES = (
@@ -42,9 +45,21 @@ def inherited(overrides: dict[str, str]) -> dict[str, str]:
     return {"PYTHONHASHSEED": "0", "TORCHINDUCTOR_CACHE_DIR": _compile_cache(), **without_own_keys(), **overrides}
 
 
-def for_trial(overrides: dict[str, str], scratch: Path) -> dict[str, str]:
-    private = {"TMPDIR": str(scratch / "tmp"), "MLFLOW_TRACKING_URI": f"sqlite:///{scratch}/mlflow.db"}
-    return {**inherited(overrides), **_TRACKERS_OFF, **refusals.VARIABLES, **private}
+def for_trial(overrides: dict[str, str], sandbox: Sandbox) -> dict[str, str]:
+    variables = inherited(overrides)
+    scratch = sandbox.scratch
+    uv_cache = _uv_cache(variables)
+    private = {
+        "TMPDIR": str(scratch / "tmp"),
+        "MLFLOW_TRACKING_URI": f"sqlite:///{scratch}/mlflow.db",
+        "UV_CACHE_DIR": str(uv_cache if uv_cache in sandbox.writable else scratch / "uv"),
+        "PIXI_CACHE_DIR": str(scratch / "pixi"),
+    }
+    return {**variables, **FORCED, **private}
+
+
+def _uv_cache(variables: Mapping[str, str]) -> Path:
+    return Path(variables.get("UV_CACHE_DIR") or _cache_home(variables) / "uv").resolve()
 
 
 def caches(environment: dict[str, str], protected: list[Path]) -> list[Path]:
@@ -58,7 +73,8 @@ def caches(environment: dict[str, str], protected: list[Path]) -> list[Path]:
         Path(environment.get("TRITON_HOME") or home, ".triton"),
         *(environment[name] for name in _CACHE_VARIABLES if environment.get(name)),
     ]
-    folders += [folder for folder in (home / ".nv", base / "vllm", base / "flashinfer") if folder.is_dir()]
+    if_present = (home / ".nv", base / "vllm", base / "flashinfer", _uv_cache(environment))
+    folders += [folder for folder in if_present if folder.is_dir()]
     usable = []
     for folder in [Path(folder).expanduser().resolve() for folder in folders]:
         # One inside the project is covered by its workspace, and creating it would touch the user's tree.

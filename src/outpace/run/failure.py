@@ -6,16 +6,13 @@ from typing import Literal
 
 from outpace.errors import JobError, OutpaceError, UnobservableError
 from outpace.redaction import redact
-from outpace.run import triage
-from outpace.run.refusals import REFUSAL
+from outpace.run import advice, refusals, triage
 from outpace.units import count
 
-Cause = Literal["missing", "crashed", "hung", "ended", "out_of_time", "probe", "lost"]
+Cause = Literal["missing", "crashed", "hung", "ended", "out_of_time", "probe", "lost", "unseen"]
 
 FATAL = re.compile(r"out of memory|can't allocate memory|NCCL error|collective operation timeout", re.I)
 _ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: *)?((?:[\w.]*(?:Error|Exception)\b|\S+: error:).*)$", re.MULTILINE)
-_REFUSED_WRITE = re.compile(r"Read-only file system|Permission denied|readonly database")
-_MARKER = 'getattr(torch, "outpace_update", lambda model: None)(model)'
 
 
 class LaunchFailed(Exception):
@@ -56,46 +53,24 @@ class LaunchFailed(Exception):
             return JobError(f"The job {self.summary}, several times.", "Go on with --resume when the machine is well.")
         if self.cause == "probe":
             return UnobservableError(f"The job {self.summary}.", "Please report this to Outpace's maintainers.", tail)
+        if refusals.CONTAINER in self.output and not self.updates:
+            return UnobservableError(f"The job cannot be observed: {refusals.CONTAINER}.", refusals.RUN_INSIDE)
         if self.cause == "crashed":
-            step = "Make the command run by itself in this folder, then try again."
-            if _REFUSED_WRITE.search(self.output):
-                step = (
-                    "A trial may not write outside its workspace. Give the job a relative output folder or, "
-                    "with bubblewrap, list the folder under `outputs` in outpace.yaml."
-                )
-            if re.search("No space left on device|Disk quota exceeded", self.output):
-                step = "Make room in TMPDIR, where trials write, or point it at a larger disk."
-            if REFUSAL in self.output or "Invalid --time specification" in self.output:
-                step = "A trial may not submit jobs or log in to other machines. Launch through `srun` or `sbatch`."
-            return JobError(f"The job {self.summary.rstrip('.')}.", step, tail)
+            return JobError(f"The job {self.summary.rstrip('.')}.", advice.after_crash(self.output, self.notes), tail)
         if self.cause == "ended" and self.updates:
             return UnobservableError(
                 f"The job ended after {count(self.updates, 'update')}, and Outpace needs {needed_updates}.",
                 "Give it more steps or epochs. Outpace ends each trial by itself.",
             )
-        if self.cause == "ended" or ("backward" in self.notes and not self.updates):
-            cause, step = self._why_unseen()
-            return UnobservableError(f"The job {self.summary}: {cause}.", step, tail)
+        progress, step = advice.without_update(self.notes)
+        if self.cause in ("ended", "unseen") or ("backward" in self.notes and not self.updates):
+            return UnobservableError(f"The job {self.summary}: {progress}.", step, tail)
         if self.cause == "out_of_time" and self.updates:
             return UnobservableError(f"The job {self.summary}.", "Raise --time.")
-        step = "Check that it does not wait for input or another node. If it is only slow, raise "
+        step = "Check that it trains, and does not wait for input or another node. If it is only slow, raise "
         limit = "--time." if self.cause == "out_of_time" else "`timeout` in outpace.yaml."
-        return JobError(f"The job {self.summary}.", step + limit, tail)
-
-    def _why_unseen(self) -> tuple[str, str]:
-        if "backward" in self.notes:
-            return (
-                "it computed gradients but never stepped a torch optimizer",
-                f"If it changes its weights by hand, add this line just after it does: {_MARKER}",
-            )
-        if "torch" in self.notes:
-            return "it imported torch but never stepped an optimizer", "Give Outpace the command that trains."
-        if "python" in self.notes:
-            return "it never imported torch", "Give Outpace the command that trains."
-        return (
-            "no Python process loaded the probe",
-            "Run Python 3.9 or later directly, without -I, -E or -S, a container or a new PYTHONPATH.",
-        )
+        seen = f": {progress}" if "python" in self.notes and not self.updates else ""
+        return JobError(f"The job {self.summary}{seen}.", step + limit, tail)
 
     def relevant_output(self) -> str:
         """torchrun ends with a long summary of its own, after the worker's error."""

@@ -100,6 +100,9 @@ class LocalExecution:
     def activity(self) -> tuple[float, int]:
         return processes.activity(self._processes())
 
+    def has_loaded_torch(self) -> bool:
+        return any(processes.has_mapped(process, "libtorch_python") for process in self._processes())
+
     def freeze(self, frozen: bool) -> None:
         processes.send(self._family, signal.SIGSTOP if frozen else signal.SIGCONT)  # at once, or loaders get ahead
         if frozen:

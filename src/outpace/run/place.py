@@ -10,6 +10,7 @@ from outpace.job.variant import Variant
 from outpace.run.gpus import Survey
 from outpace.run.listener import Event
 from outpace.run.mode import Mode
+from outpace.run.workspace import Workspace
 
 
 class Peer(Protocol):
@@ -43,6 +44,9 @@ class Execution(Protocol):
     def activity(self) -> tuple[float, int]:
         """Processor seconds used and bytes moved so far."""
 
+    def has_loaded_torch(self) -> bool:
+        """Whether any of its processes has, with or without the probe."""
+
     def freeze(self, frozen: bool) -> None: ...
 
     def read(self, name: str) -> bytes | None:
@@ -57,6 +61,9 @@ class Execution(Protocol):
 
 
 class Place(Protocol):
+    @property
+    def workspace(self) -> Workspace: ...
+
     @property
     def name(self) -> str:
         """Of its hardware. Times from two places with other names are never set side by side."""

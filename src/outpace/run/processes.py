@@ -82,6 +82,12 @@ def activity(processes: list[psutil.Process]) -> tuple[float, int]:
     return seconds, moved
 
 
+def has_mapped(process: psutil.Process, library: str) -> bool:
+    with contextlib.suppress(psutil.Error, AttributeError):  # macOS does not tell
+        return any(library in mapping.path for mapping in process.memory_maps())
+    return False
+
+
 def remove_tree(folder: Path) -> None:
     """An overlay's work folder, and whatever a job made, may deny its owner entry."""
     shutil.rmtree(folder, ignore_errors=True)

@@ -38,6 +38,11 @@ class Sandbox:
     changes: Path | None = None
     """Where what the job writes in its folder lands, if that is not `folder` itself."""
 
+    @property
+    def diverted(self) -> Path:
+        """The scratch tree, which takes what the job writes outside its writable folders."""
+        return self.scratch / "diverted"
+
 
 def write_files(root: Path, request: Request) -> None:
     for name, content in request.files.items():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from outpace.job import cluster, layout, shell, slurm
 from outpace.job.variant import Variant
-from outpace.run import environment, seal
+from outpace.run import environment, preload, processes, refusals, seal
 from outpace.run.failure import LaunchFailed
 from outpace.run.listener import Listener
 from outpace.run.mode import Mode
@@ -40,7 +40,7 @@ def variables_for(
     workspace: Workspace, sandbox: Sandbox, variant: Variant, mode: Mode, listener: Listener
 ) -> dict[str, str]:
     own = cluster.variables_of(workspace.project, variant.command.with_secrets())
-    variables = environment.for_trial(own, sandbox.scratch)
+    variables = environment.for_trial(own, sandbox)
     if variant.sealed:
         variables = seal.variables(variables, own, workspace.cache_of(variant.key))
     variant = _keeping_the_probe(workspace.project, variant)
@@ -54,7 +54,7 @@ def variables_for(
         "patched": list(variant.files),
         "writable": [*map(str, sandbox.writable), "/dev", "/proc"],
         "temporary": variables["TMPDIR"],
-        "diverted": str(sandbox.scratch / "diverted"),
+        "diverted": str(sandbox.diverted),
     }
     paths = [str(workspace.probe_folder), *filter(None, [variables.get("PYTHONPATH")])]
     variables |= {
@@ -67,7 +67,8 @@ def variables_for(
     }
     # The two sides of a pair are alive at once, and would both take torchrun's default port.
     variables.setdefault("PET_MASTER_PORT", str(_free_port()))
-    return variables
+    kept = ["OUTPACE_PROBE", _PROBE_PATH, processes.TAG, "TMPDIR", "UV_CACHE_DIR", *environment.FORCED]
+    return variables | preload.variables(workspace.probe_folder, workspace.project, sandbox, variables, kept)
 
 
 def words_for(
@@ -78,15 +79,21 @@ def words_for(
     words = [_into_copy(word, workspace.project, sandbox.folder, variant) for word in words]
     if slurm.split(words)[0] == "srun":
         words[0] = variables.get(SRUN_PATH, words[0])
+    if Path(words[words[0] == "sudo" and len(words) > 1]).name in refusals.CONTAINERS:
+        raise LaunchFailed("unseen", "starts a container", refusals.CONTAINER)
     if "-m" not in mode.prefix:  # which takes a function or a model, not a program
         _require_program(words[0], sandbox.folder, variables, variant)
     return [*mode.prefix, *words]
 
 
 def start(sandbox: Sandbox, words: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    variables = dict(variables)
+    prefix = list(sandbox.prefix)
+    if prefix and "LD_PRELOAD" in variables:  # it would divert bubblewrap's own mounts
+        prefix[1:1] = ["--setenv", "LD_PRELOAD", variables.pop("LD_PRELOAD")]
     try:
         process = subprocess.Popen(
-            [*sandbox.prefix, *words],
+            [*prefix, *words],
             cwd=sandbox.folder,
             env=variables,
             stdin=subprocess.DEVNULL,

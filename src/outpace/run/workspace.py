@@ -16,7 +16,7 @@ from pathlib import Path
 
 import outpace.probe
 from outpace.errors import OutpaceError
-from outpace.run import bubblewrap, copy, landlock, processes, refusals, seal
+from outpace.run import bubblewrap, copy, landlock, managers, preload, processes, refusals, seal
 from outpace.run.sandbox import Request, Sandbox, Seal
 
 
@@ -49,6 +49,10 @@ class Workspace:
     """All of its output folders. A cache that overlaps one is not made writable."""
     consents: Callable[[str], bool] = lambda warning: False
     """Asks the user whether to go on in spite of a warning."""
+    say: Callable[[str], None] = lambda line: None
+    """Shows the user a line of progress."""
+    explains_slow_start: bool = True
+    """Until that has been done once, or the job has made an update."""
     wanted_isolation: str = "auto"
     closing: threading.Event = field(default_factory=threading.Event)
     """Set when the run is interrupted, for the launches on other threads."""
@@ -133,6 +137,8 @@ def open_workspace(project: Path, owner: str = "") -> Iterator[Workspace]:
         (package / "sitecustomize.py").rename(workspace.probe_folder / "sitecustomize.py")
         compileall.compile_dir(workspace.probe_folder, quiet=2)  # a sandbox could not keep what it compiles
         refusals.write_stand_ins(workspace.probe_folder / "bin")
+        managers.write_stand_ins(workspace.probe_folder / "bin")
+        preload.build(workspace.probe_folder)
         yield workspace
     finally:
         guardian.communicate()

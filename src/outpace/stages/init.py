@@ -1,6 +1,7 @@
 """Stage 1: find out what the job is, and what may change."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -25,7 +26,15 @@ Work = Mapping[str, Any]
 """The section for another kind of work that flags gave."""
 
 
-def init(session: Session, command: Command, force: bool, work: Work) -> tuple[Job, OutpaceError | None]:
+@dataclass(frozen=True)
+class Outcome:
+    job: Job
+    is_written: bool
+    problem: OutpaceError | None
+    """Why the job did not reach its first update."""
+
+
+def init(session: Session, command: Command, force: bool, work: Work) -> Outcome:
     """Write `outpace.yaml`. A job that cannot run here, on a login node say, gets what its command shows."""
     path = session.project / yaml_file.NAME
     if path.exists() and not force:
@@ -39,8 +48,11 @@ def init(session: Session, command: Command, force: bool, work: Work) -> tuple[J
         problem = failure.as_error(1)
         parsed = Description.model_validate_json(failure.notes.get("description", "{}"))
         job = discovery.discover(_facts(session, command, parsed)).with_work(work)
-    write_whole(path, yaml_file.text(job).encode())
-    return job, problem
+    # After a failure, a file with nothing in it helps nobody, and the user's own may be the better one.
+    is_written = problem is None or (bool(job.settings or work) and not path.exists())
+    if is_written:
+        write_whole(path, yaml_file.text(job).encode())
+    return Outcome(job, is_written, problem)
 
 
 def job_for(session: Session, command: Command | None, work: Work) -> Job:
@@ -116,7 +128,7 @@ def _of_a_scored_run(session: Session, command: Command, written: Job) -> Job:
     try:
         job = _of_training(session, command, written)
     except LaunchFailed as failure:
-        if failure.cause != "ended":
+        if failure.cause not in ("ended", "unseen"):
             raise
         job = _of_a_function(session, command, written)
     hidden = evaluators_files(session.project, written.metric)

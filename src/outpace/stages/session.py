@@ -94,6 +94,7 @@ def open_session(
 ) -> Iterator[Session]:
     deadline, gpu_seconds = clock.now() + budget.seconds, budget.gpu_hours and 3600 * budget.gpu_hours
     with open_journal(project, exclusive=True) as journal, open_workspace(project) as workspace:
+        workspace.say = progress.done
         workspace.choose_isolation(isolation, consents)
         places = Places(workspace, project / STATE / "slurm", deadline, progress.done)
         session = Session(journal, workspace, progress, deadline, places, gpu_seconds, budget.parallel)

@@ -217,6 +217,9 @@ class _Node:
     def activity(self) -> tuple[float, int]:
         return self._running.activity()
 
+    def has_loaded_torch(self) -> bool:
+        return self._running.has_loaded_torch()
+
     def freeze(self, frozen: bool) -> None:
         self._running.freeze(frozen)
 

@@ -26,7 +26,7 @@ class Allocation:
     def __init__(
         self, workspace: Workspace, folder: Path, request: Request, deadline: float, say: Callable[[str], None]
     ) -> None:
-        self._workspace, self._request, self._deadline, self._say = workspace, request, deadline, say
+        self.workspace, self._request, self._deadline, self._say = workspace, request, deadline, say
         self._claim = Claim(folder)
         self._agents: Agents | None = None
         self._holdings: list[Holding] = []
@@ -50,7 +50,7 @@ class Allocation:
         return self._holdings
 
     def open(self, variant: Variant, deadline: float) -> RemoteExecution:
-        outputs = [str(folder) for folder in self._workspace.protected]
+        outputs = [str(folder) for folder in self.workspace.protected]
         return RemoteExecution(self.take(deadline), variant, outputs, self._after_a_loss)
 
     def survey(self) -> Survey:
@@ -98,7 +98,7 @@ class Allocation:
         started, asked_at, said = time.monotonic(), 0.0, ""
         while not (plates := link.doorplates(self._claim.folder)):
             alone = not any(other._agents for other in self.others)
-            if self._workspace.closing.is_set() or (not alone and clock.now() > deadline):
+            if self.workspace.closing.is_set() or (not alone and clock.now() > deadline):
                 raise LaunchFailed("out_of_time", "was still in the queue when the time ran out")
             with clock.paused() if alone else contextlib.nullcontext():
                 shortest, longest = _SECONDS_BETWEEN_QUESTIONS
@@ -114,7 +114,7 @@ class Allocation:
 
     def _attach(self, plates: list[link.Doorplate], again: bool) -> bool:
         assert self._claim.ticket is not None
-        workspace, names = self._workspace, [plate.node for plate in plates]
+        workspace, names = self.workspace, [plate.node for plate in plates]
         variables = {step.NODES: ",".join(names)}
         variables |= {"SLURM_JOB_NAME": str(name)} if (name := self._request.resources.get("job-name")) else {}
         try:
@@ -140,7 +140,7 @@ class Allocation:
         return True
 
     def _after_a_loss(self) -> None:
-        if self._agents and not self._workspace.closing.is_set():
+        if self._agents and not self.workspace.closing.is_set():
             self._say(f"{self.name} lost a node or ended, so another is asked for")
         self.release()
 

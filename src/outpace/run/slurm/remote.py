@@ -158,6 +158,9 @@ class RemoteExecution:
         seconds, moved = zip(*self._call("activity"), strict=True)
         return sum(seconds), sum(moved)
 
+    def has_loaded_torch(self) -> bool:
+        return any(self._call("has_loaded_torch"))
+
     def freeze(self, frozen: bool) -> None:
         self._call("freeze", frozen)
 

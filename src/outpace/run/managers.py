@@ -1,0 +1,45 @@
+"""Keeps package managers from changing the job's environment: a trial uses it as it is."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+PROGRAMS = ("uv", "pixi", "poetry", "conda", "mamba", "micromamba")
+SCREEN = "outpace-screen"
+SKIPPED = "skipped in an Outpace trial"
+VARIABLES = {
+    "UV_NO_SYNC": "1",
+    "UV_PYTHON_DOWNLOADS": "never",
+    "PIXI_NO_INSTALL": "true",
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
+"""With these, `uv run` and `pixi run` install nothing first, and Python adds no `__pycache__`."""
+
+# Some of these programs are linked statically, so nothing else would stop them under `--isolation copy`.
+_SCREEN_SCRIPT = f"""#!/bin/sh
+for word; do
+  case $word in
+    run | exec | activate | shell*) break ;;
+    sync | install | reinstall | uninstall | add | remove | update | upgrade | lock | create | venv | clean)
+      echo "${{1##*/}} $word: {SKIPPED}" >&2
+      exit 0 ;;
+  esac
+done
+OUTPACE_SCREENED=$$ exec "$@"
+"""
+
+
+def is_named(text: str) -> bool:
+    return not set(PROGRAMS).isdisjoint(re.findall(r"\w+", text))
+
+
+def write_stand_ins(folder: Path) -> None:
+    """Write the screen, which runs a manager's command unless it installs, and send each manager through it."""
+    scripts = {SCREEN: _SCREEN_SCRIPT}
+    for name in PROGRAMS:
+        if real := shutil.which(name):
+            scripts[name] = f'#!/bin/sh\nexec {shlex.join([str(folder / SCREEN), real])} "$@"\n'
+    for name, script in scripts.items():
+        (folder / name).write_text(script)
+        (folder / name).chmod(0o700)

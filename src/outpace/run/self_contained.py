@@ -1,0 +1,94 @@
+"""Tells from a job's source that it can never make an update, so that Outpace need not wait for one.
+
+Only a script whose every import is known can be told apart from a job that starts slowly.
+"""
+
+import ast
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from outpace.job.variant import Variant
+
+_RUNS_PYTHON = re.compile(r"(.*/)?(python[\d.]*|run)")
+_NEVER_TRAIN_TORCH = {
+    *sys.stdlib_module_names - {"subprocess", "importlib", "runpy", "ctypes", "pty", "asyncio"},
+    *("numpy", "scipy", "pandas", "pyarrow", "sklearn", "matplotlib", "PIL", "tqdm", "yaml"),
+    *("jax", "flax", "optax", "tensorflow", "xgboost", "lightgbm", "torch", "torchvision"),
+}
+_RUNS_OTHER_CODE = re.compile(r"\.(system|popen|exec[lv]\w*|(posix_)?spawn[lvp]*|hub)|exec|eval|__import__")
+_UPDATES = {".step", "step()", "outpace_update()", ".outpace_update", "._apply_optimizer_in_backward"}
+_MOST_FILES = 200
+
+
+def never_updates(project: Path, variant: Variant) -> bool:
+    """Whether the command runs one script, which with all that it imports steps no torch optimizer."""
+    try:
+        found = _read(project, variant)
+    except (OSError, SyntaxError, ValueError):
+        return False
+    if found is None:
+        return False
+    imported, names = found
+    if any(map(_RUNS_OTHER_CODE.fullmatch, names)):
+        return False
+    by_hand = ".zero_grad" in names and ".optim" not in names
+    return "torch" not in imported or not (by_hand or names & _UPDATES)
+
+
+def _read(project: Path, variant: Variant) -> tuple[set[str], set[str]] | None:
+    """Return the packages and the names that the job uses, or None if some of its code is unknown."""
+    entry = _entry(project, variant.command.words)
+    if entry is None or variant.files:
+        return None
+    folder, code = entry
+    pending = [code]
+    imported: set[str] = set()
+    names: set[str] = set()
+    while pending:
+        for node in ast.walk(ast.parse(pending.pop())):
+            names.update(_names(node))
+            for package in _packages(node) - imported:
+                imported.add(package)
+                files = _files(folder / package)
+                if len(files) > _MOST_FILES or not (files or package in _NEVER_TRAIN_TORCH):
+                    return None
+                pending += [path.read_bytes() for path in files]
+    return imported, names
+
+
+def _entry(project: Path, words: Sequence[str]) -> tuple[Path, bytes] | None:
+    """Return the folder that the script imports from, and its code."""
+    start = max((i for i, word in enumerate(words[:5]) if _RUNS_PYTHON.fullmatch(word)), default=None)
+    if start is None or re.search(r"(sh|make|\.py)$", " ".join(words[:start]).partition(" ")[0]):
+        return None
+    first, second, *_ = [*(word for word in words[start + 1 :] if word != "-u"), "", ""]
+    if first in ("-c", "-m"):
+        return project, (second if first == "-c" else f"import {second}").encode()
+    return ((project / first).parent, (project / first).read_bytes()) if first.endswith(".py") else None
+
+
+def _files(module: Path) -> list[Path]:
+    if (module / "__init__.py").is_file():
+        return list(module.rglob("*.py"))
+    return list(filter(Path.is_file, [module.with_suffix(".py")]))
+
+
+def _packages(node: ast.AST) -> set[str]:
+    if isinstance(node, ast.Import):
+        return {alias.name.partition(".")[0] for alias in node.names}
+    if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+        return {node.module.partition(".")[0]}
+    return set()
+
+
+def _names(node: ast.AST) -> list[str]:
+    """An attribute or an imported name has a dot in front, and a string, which `getattr` may call, `()` behind."""
+    if isinstance(node, ast.Attribute):
+        return [f".{node.attr}"]
+    if isinstance(node, ast.alias):
+        return [f".{part}" for part in node.name.split(".")]
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return [f"{node.value}()"]
+    return [node.id] if isinstance(node, ast.Name) else []
