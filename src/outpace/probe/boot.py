@@ -8,7 +8,20 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from . import channel, counting, divert, imports, memory_limit, options, preloaded, saves, schedule, seeds, uploads
+from . import (
+    channel,
+    counting,
+    divert,
+    imports,
+    memory_limit,
+    options,
+    preloaded,
+    received,
+    saves,
+    schedule,
+    seeds,
+    uploads,
+)
 
 
 def start() -> None:
@@ -22,8 +35,9 @@ def start() -> None:
         imports.after("poetry.utils.env", lambda module: _keep_environment_name(module.EnvManager, config))
     uploads.install()
     seeds.install()
+    if config["observe"]:
+        received.install(config)
     if config["audit"]:
-        options.install()
         saves.install()
     if config["describe"]:
         options.describe_when_it_ends(lambda found: channel.note(config, "description", json.dumps(found)))
