@@ -21,6 +21,8 @@ from transformers import (
 class ModelArguments:
     model_name_or_path: str = "distilbert/distilgpt2"
     max_length: int = 64
+    layers: int = 0  # keep only so many of the model's first layers
+    lora_rank: int = 0  # train adapters of this rank, with peft
 
 
 def main():
@@ -32,7 +34,12 @@ def main():
 
     tokenizer = AutoTokenizer.from_pretrained(model_args.model_name_or_path)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(model_args.model_name_or_path)
+    shortened = {"num_hidden_layers": model_args.layers} if model_args.layers else {}
+    model = AutoModelForCausalLM.from_pretrained(model_args.model_name_or_path, **shortened)
+    if model_args.lora_rank:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=model_args.lora_rank, task_type="CAUSAL_LM"))
 
     paragraphs = [" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n")]
     paragraphs = list(dict.fromkeys(paragraph for paragraph in paragraphs if len(paragraph) > 200))

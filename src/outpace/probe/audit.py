@@ -277,16 +277,17 @@ class Auditor:
         """Steer the step if this audit is to, and note for later audits what cannot be steered."""
         self._steerable &= steering.is_possible(optimizer)
         self._sparse_shapes |= {str(list(p.shape)) for p in parameters if p.grad is not None and p.grad.is_sparse}
-        if self._config["steering"] and self._steerable:
-            factor = 1.0 if scale is None else float(scale)
-            steering.steer(parameters, self._config["steering"], self._number, factor, self._config["perturbation"])
+        # An optimizer that skips a step after an overflow has to see it.
+        finite = all(math.isfinite(values[0]) for values in self._gradients.values())
+        if (sizes := self._config["steering"]) and self._steerable and finite:
+            steering.steer(optimizer, sizes, self._number, _loss_scale(optimizer, scale), self._config["perturbation"])
 
     def _scaled_gradients(self, optimizer: Any, scale: Any) -> dict[str, list[float]]:
         """As the rule gets them: without the loss scale, and clipped."""
         engine = optimizer if isinstance(optimizer, Engine) else None
         gradients = ((name, engine.gradient(p) if engine else p.grad) for name, p in self._trainable(optimizer))
         found = {name: sketch.fingerprint(device.whole(values)) for name, values in gradients if values is not None}
-        divisor = engine.loss_scale if engine else 1.0 if scale is None else float(scale)
+        divisor = _loss_scale(optimizer, scale)
         if engine and (limit := engine.engine.gradient_clipping()) > 0:
             norm = math.hypot(*(values[0] for values in found.values())) / divisor
             self._update["clips"] = [{"kind": "clip_grad_norm_", "limit": float(limit), "norm": norm}]
@@ -350,6 +351,11 @@ class Auditor:
             "schedule": self._schedule,
             **self._formats.summary(self._watch.device.type, self._model.describe()["parameters"]),
         }
+
+
+def _loss_scale(optimizer: Any, scale: Any) -> float:
+    """Return the factor that the gradients still carry when the optimizer gets them."""
+    return optimizer.loss_scale if isinstance(optimizer, Engine) else 1.0 if scale is None else float(scale)
 
 
 def _has_trainable(module: Any) -> bool:

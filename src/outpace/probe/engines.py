@@ -6,6 +6,7 @@ Under ZeRO the real optimizer holds flat shards and steps once for each group, a
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,22 @@ class Engine:
 
         # ZeRO 1 leaves a rank's own gradient in place, of which only its shard is reduced.
         return parameter.get_full_hp_grad() if hasattr(parameter, "_hp_mapping") else safe_get_full_grad(parameter)
+
+    @staticmethod
+    def set_gradient(parameter: Any, values: Any) -> None:
+        from deepspeed.utils import safe_set_full_grad
+
+        if hasattr(parameter, "_hp_mapping"):
+            parameter.set_full_hp_grad(values)
+        else:
+            safe_set_full_grad(parameter, values)
+
+    @property
+    def can_set_gradients(self) -> bool:
+        """An offloaded optimizer has copied the gradients and taken their norm during the backward pass."""
+        return (
+            hasattr(sys.modules["deepspeed.utils"], "safe_set_full_grad") and not self.engine.zero_offload_optimizer()
+        )
 
 
 running: list[Engine] = []

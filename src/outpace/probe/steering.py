@@ -12,26 +12,34 @@ from typing import Any
 
 import torch
 
-from . import device, sketch
+from . import device, model, sketch
+from .engines import Engine
 
 _PERIOD = 65537  # prime, so that no two nearby rows get the same values
 
 
 def is_possible(optimizer: Any) -> bool:
-    """Return whether the optimizer has yet to read `grad`, and reads it once. L-BFGS searches along it."""
+    """Return whether the optimizer has yet to read the gradients, and reads them once. L-BFGS searches along them."""
+    if isinstance(optimizer, Engine):
+        return optimizer.can_set_gradients
     return isinstance(optimizer, torch.optim.Optimizer) and not isinstance(optimizer, torch.optim.LBFGS)
 
 
-def steer(parameters: list[Any], sizes: dict[str, float], update: int, factor: float, perturbation: float) -> None:
-    """Overwrite each gradient whose shape is in `sizes` with values of that root mean square, times `factor`."""
+def steer(optimizer: Any, sizes: dict[str, float], update: int, loss_scale: float, perturbation: float) -> None:
+    """Overwrite each gradient whose shape is in `sizes` with values of that root mean square, before the loss scale."""
     generator = torch.Generator().manual_seed(update)
     values = torch.randn(_PERIOD, generator=generator, device="cpu", dtype=torch.float32)
     if perturbation:  # the tolerance must cover an optimizer that magnifies rounding
         sketch.perturb(values, perturbation, seed=-update)
-    for parameter in parameters:
-        shape = str(list(parameter.shape))
-        if parameter.grad is not None and not parameter.grad.is_sparse and shape in sizes:
-            own = values.roll(zlib.crc32(shape.encode()) % _PERIOD) * (sizes[shape] * factor)
+    for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad):
+        shape = str(model.shape_of(parameter))
+        if shape not in sizes:
+            continue
+        own = values.roll(zlib.crc32(shape.encode()) % _PERIOD) * (sizes[shape] * loss_scale)
+        if isinstance(optimizer, Engine):
+            if (whole := optimizer.gradient(parameter)) is not None:
+                optimizer.set_gradient(parameter, _repeated(own, whole, whole.shape))
+        elif parameter.grad is not None and not parameter.grad.is_sparse:
             _fill(parameter, own)
 
 

@@ -18,8 +18,9 @@ _MODELS_WEIGHT = 0.5
 
 
 def confirmation_seconds(diagnosis: Diagnosis, pairs: int = min(timing.LOOKS)) -> float:
-    """The finalist's audit and its pairs, with some room to spare."""
-    return 1.2 * (pairs + 0.7) * diagnosis.pair_seconds
+    """The finalist's audits and its pairs, with some room to spare. A 16-bit job is also audited in float32."""
+    audits = 1 if not diagnosis.dtype else 2 if diagnosis.dtype == "float32" else 3
+    return 1.2 * (pairs + 0.7 * audits) * diagnosis.pair_seconds
 
 
 class Campaign:

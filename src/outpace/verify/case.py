@@ -39,6 +39,8 @@ class Runs:
     """All three stepped with the same seeded gradients, so no error is inherited from earlier updates."""
     lifted: bool = False
     """All three computed in float32 what the job computes in 16 bits."""
+    also_steered: bool = False
+    """These ran freely, and steered runs judge the same passes."""
 
     @classmethod
     def of(cls, baseline: Audit, perturbed: Audit, candidate: Audit) -> "Runs":

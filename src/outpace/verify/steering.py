@@ -7,7 +7,7 @@ import numpy as np
 
 from outpace.verify.case import Case, Runs, Terms
 from outpace.verify.checks import workload
-from outpace.verify.evidence import Audit, unpack
+from outpace.verify.evidence import Audit, Rank, unpack
 
 
 def gradient_sizes(baseline: Audit, candidate: Audit) -> dict[str, float] | None:
@@ -25,7 +25,17 @@ def gradient_sizes(baseline: Audit, candidate: Audit) -> dict[str, float] | None
             if first := next((norm for norm in norms if norm > 0), None):
                 found[str(parameter.shape)].append(first / math.sqrt(math.prod(parameter.shape)))
     sparse = {shape for rank in ranks for shape in rank.sparse_shapes}
-    return {shape: float(f"{np.median(sizes):.3g}") for shape, sizes in found.items() if shape not in sparse} or None
+    sizes = {shape: float(np.median(each)) for shape, each in found.items() if shape not in sparse}
+    share = _share_that_is_not_clipped(baseline.ranks[0], sizes)
+    return {shape: float(f"{share * size:.3g}") for shape, size in sizes.items()} or None
+
+
+def _share_that_is_not_clipped(rank: Rank, sizes: dict[str, float]) -> float:
+    """DeepSpeed clips inside its step, and so after the steering. Half the limit is never clipped."""
+    limits = [clip.limit for clip in rank.updates[0].clips if clip.kind == "clip_grad_norm_" and clip.limit > 0]
+    shapes = [parameter.shape for parameter in rank.parameters.values() if parameter.trainable]
+    norm = math.sqrt(sum(math.prod(shape) * sizes.get(str(shape), 0.0) ** 2 for shape in shapes))
+    return min(1.0, min(limits) / 2 / norm) if limits and norm else 1.0
 
 
 def have_the_same_data(first: Audit, second: Audit) -> bool:

@@ -15,6 +15,8 @@ from outpace.verify.evidence import Array, Rank, Sample, unpack
 # maximum and the pooled floor below only lower it.
 FACTOR = 5.0
 _LOOK_AHEAD = 2
+_INHERITED = 4.0
+_MOST_AT_FIRST = 0.5
 _FLIPS = 3
 _FEWEST_TO_PERSIST = 3
 _FINGERPRINT = 17
@@ -30,6 +32,15 @@ def envelope(errors: Array, steered: bool = False) -> Array:
     highest = np.maximum.accumulate(np.nan_to_num(errors, nan=0.0, posinf=0.0), axis=0)
     ahead = len(highest) if steered else _LOOK_AHEAD
     return highest[np.minimum(np.arange(len(highest)) + ahead, len(highest) - 1)]
+
+
+def inheritance(runs: Runs) -> Array:
+    """Return, by update, how much further than usual the passes of free runs may differ.
+
+    One sign that flips in an update moves every later pass, and the perturbed run need not have had such a flip.
+    So where steered runs judge the passes, free ones only have to show that nothing gross happens on real gradients.
+    """
+    return np.where(np.arange(runs.length) > 0, _INHERITED if runs.also_steered else 1.0, 1.0)
 
 
 def ratio(top: Array, bottom: Array) -> Array:
@@ -70,7 +81,7 @@ def whole_drift(runs: Runs, table: Table = gradients) -> Array:
     names = list(runs.baseline.ranks[0].parameters)
     ours, moved = (table(audit.ranks[0], names, runs.length) for audit in (runs.baseline, runs.perturbed))
     shares = ratio(np.linalg.norm(moved - ours, axis=(1, 2)), np.linalg.norm(ours, axis=(1, 2)))
-    return np.asarray(np.maximum(envelope(shares, runs.steered), runs.unit))
+    return np.asarray(np.maximum(envelope(shares, runs.steered), runs.unit) * inheritance(runs))
 
 
 @dataclass(frozen=True)
@@ -153,5 +164,8 @@ def first_sample_departure(first: list[Sample], second: list[Sample], runs: Runs
     if errors is None or measured is None:
         return 1
     length = min(len(errors), len(measured))
-    departed = ~(errors[:length] <= FACTOR * np.maximum(envelope(measured), runs.unit)[:length]).all(axis=1)
+    allowed = FACTOR * np.maximum(envelope(measured), runs.unit)[:length]
+    # Pretrained 16-bit models can drift so fast that this would allow anything. At first the weights are the same.
+    allowed[:1, 0] = np.minimum(allowed[:1, 0], _MOST_AT_FIRST)
+    departed = ~(errors[:length] <= allowed).all(axis=1)
     return int(departed.argmax()) + 1 if departed.any() else None

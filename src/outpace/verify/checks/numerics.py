@@ -1,6 +1,7 @@
 """Are the same numbers computed?"""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,6 +22,7 @@ def loss(case: Case) -> Finding:
     unit = runs.unit
     # A loss may be a difference of larger terms, and pass through zero.
     allowed = FACTOR * np.maximum(envelope(np.abs(moved - ours), runs.steered), unit * envelope(np.abs(ours)))
+    allowed *= tolerance.inheritance(runs)
     departed = ~(np.abs(theirs - ours) <= allowed)
     if departed.any():
         i = int(departed.argmax())
@@ -70,6 +72,8 @@ def _compare(case: Case, table: tolerance.Table, noun: str) -> Finding:
         drift = Drift.of(names, ours, moved, theirs, runs)
         if table is tolerance.weight_updates and unit > formats.FULL_PRECISION and not runs.steered:
             drift = drift.allowing_sign_flips({n: max(1, math.prod(ranks[0].parameters[n].shape)) for n in names}, unit)
+        if table is tolerance.gradients:
+            drift = replace(drift, allowed=drift.allowed * tolerance.inheritance(runs)[:, None])
         drifts.append(drift)
     for number, drift in enumerate(drifts):
         if drift.exceeded.any():

@@ -50,12 +50,23 @@ def audit_baseline(place: Place, variant: Variant, limits: Limits, updates: int 
 
 def audit(place: Place, variant: Variant, limits: Limits, mode: Mode, plan: Plan, profile: bool) -> Audit:
     with Launch(place, variant, mode, limits) as launch:
-        to_the_end = plan.whole and not mode.perturbation
-        found = _as_far_as_it_goes(launch, _collect(launch, 1), plan.updates + to_the_end)
+        found = _through_the_plan(launch, mode, plan)
         if profile and launch.update == plan.updates:
             with contextlib.suppress(LaunchFailed):
                 _count_operations(launch, found, variant, plan)
         return joined(found)
+
+
+def audit_together(place: Place, variants: list[Variant], limits: Limits, mode: Mode, plan: Plan) -> list[Audit]:
+    """Start the variants at once, since starting is most of a short audit, and then audit one after the other."""
+    with contextlib.ExitStack() as stack:
+        launches = [stack.enter_context(Launch(place, variant, mode, limits)) for variant in variants]
+        return [joined(_through_the_plan(launch, mode, plan)) for launch in launches]
+
+
+def _through_the_plan(launch: Launch, mode: Mode, plan: Plan) -> Audit:
+    to_the_end = plan.whole and not mode.perturbation
+    return _as_far_as_it_goes(launch, _collect(launch, 1), plan.updates + to_the_end)
 
 
 def _count_operations(launch: Launch, found: Audit, variant: Variant, plan: Plan) -> None:

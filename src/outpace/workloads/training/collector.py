@@ -106,9 +106,26 @@ class Collector:
                 return Audit(failure=failure.summary)
 
         activity = "measuring the tolerances" if mode.perturbation else f"auditing {self._whose(variant)}"
-        ways = {"steered": mode.steering, "in float32": mode.lifted, "with fixed randomness": mode.fixed_random}
-        activity = ", ".join([activity, *(way for way, holds in ways.items() if holds)])
-        return self._once("audit", _key(variant, mode) + "/again" * repeat, "audit", activity, launch)
+        return self._once("audit", _key(variant, mode) + "/again" * repeat, "audit", activity + _how(mode), launch)
+
+    def audit_both(self, candidate: Variant, mode: Mode) -> tuple[Exhibit, Exhibit]:
+        """Return the baseline's audit and the candidate's. Where two fit on the machine, they start together."""
+        sides = [self._baseline, candidate]
+        missing = [
+            key for key in dict.fromkeys(_key(side, mode) for side in sides) if not self.archive.exhibit("audit", key)
+        ]
+        # The first audits time the phases of an update, so they run alone.
+        if len(missing) == 2 and mode != FREE and self._interleaves:
+            self._context.progress.doing("auditing both sides" + _how(mode))
+            try:
+                with self._context.spending("audit"):
+                    found = audits.audit_together(self._place, sides, self._limits, mode, self.plan)
+                for key, audit in zip(missing, found, strict=True):
+                    self._context.run.put("audit", audit, key)
+            except LaunchFailed as failure:  # alone, each shows whether the failure was its own
+                if failure.was_cut_short:
+                    raise
+        return self.audit(self._baseline, mode), self.audit(candidate, mode)
 
     def rehearsal(self, variant: Variant, mode: Mode, deadline: float) -> Exhibit:
         limits = replace(self._limits, deadline=deadline)
@@ -201,6 +218,11 @@ class Collector:
                     raise
                 self._interleaves = False  # two of them may not live at once: a fixed port, say
         return pairing.in_sequence(self._beside(candidate), candidate, candidate_first)
+
+
+def _how(mode: Mode) -> str:
+    ways = {"steered": mode.steering, "in float32": mode.lifted, "with fixed randomness": mode.fixed_random}
+    return "".join(f", {way}" for way, holds in ways.items() if holds)
 
 
 def _key(variant: Variant, mode: Mode) -> str:

@@ -41,6 +41,7 @@ class Dossier(BaseModel):
     rehearsals: tuple[Exhibit, Exhibit] | None = None
     tests: Exhibit | None = None
     pairs: list[Exhibit] = []
+    steerable: bool = False
     steered: Comparison | None = None
     lifted: Comparison | None = None
     data_follows_weights: bool = False
@@ -81,10 +82,11 @@ class Archive:
 
     def case(self, dossier: Dossier) -> Case:
         ours, theirs = [self.read(exhibit, Rehearsal) for exhibit in dossier.rehearsals or ()] or (None, None)
+        fixed = self.runs(dossier.fixed_random) if dossier.fixed_random else None
         return Case(
-            real=self.runs(dossier.real),
+            real=replace(self.runs(dossier.real), also_steered=dossier.steerable),
             terms=dossier.terms,
-            fixed_random=replace(self.runs(dossier.fixed_random), fixed_random=True) if dossier.fixed_random else None,
+            fixed_random=fixed and replace(fixed, fixed_random=True, also_steered=dossier.steerable),
             pairs=[self.read(exhibit, Pair) for exhibit in dossier.pairs],
             rehearsals=(ours, theirs) if ours and theirs else None,
             tests=self.read(dossier.tests, Tests) if dossier.tests else None,

@@ -36,12 +36,16 @@ class Judge:
         # Identical numbers need no tolerance, and a crash has none.
         if runs.candidate.failure or numerics.is_bitwise(runs):
             return Judgement(verdict=self.verdict(dossier, candidate), dossier=dossier)
+        dossier.steerable = bool(steering.gradient_sizes(runs.baseline, runs.candidate))
         verdict = self._compare_free(dossier, candidate)
         if verdict.result in ("same", "unproven") or self._may_have_chosen_other_samples(dossier, verdict):
             # Wide tolerances may have hidden from the first comparison that the random stream moved.
             fixed_random = dossier.fixed_random is not None or random_stream.draws_other_amounts(runs)
-            dossier.data_follows_weights = self._data_follows_weights(dossier, fixed_random)
+            dossier.data_follows_weights = verdict.result == "different"
             verdict = self._compare_closely(dossier, candidate, fixed_random)
+            if not dossier.data_follows_weights and self._may_have_chosen_other_samples(dossier, verdict):
+                dossier.data_follows_weights = True
+                verdict = self.verdict(dossier, candidate)
             closest = self._archive.case(dossier).comparisons[-1]
             if verdict.result == "different" and not fixed_random and random_stream.has_moved(closest, verdict):
                 verdict = self._compare_closely(dossier, candidate, fixed_random=True)
@@ -58,13 +62,10 @@ class Judge:
         return verdict
 
     def _may_have_chosen_other_samples(self, dossier: Dossier, verdict: Verdict) -> bool:
+        """Return whether the samples differ, in a job that gets others when its weights take another course."""
         if verdict.result != "different" or not _failed(verdict) & _OF_SAMPLES:
             return False
-        return self._data_follows_weights(dossier, dossier.fixed_random is not None)
-
-    def _data_follows_weights(self, dossier: Dossier, fixed_random: bool) -> bool:
-        """Return whether the baseline gets other samples when its weights take another course."""
-        steered = self._mode(dossier, fixed_random)
+        steered = self._mode(dossier, dossier.fixed_random is not None)
         if not steered.steering:
             return False
         modes = replace(steered, steering=None), steered
@@ -77,12 +78,11 @@ class Judge:
         mode = self._mode(dossier, fixed_random)
         if not mode.steering:
             dossier.limits.append("the runs were not steered, since the probe cannot replace this job's gradients")
-        elif problem := self._problem(self._baseline, mode):
+        elif problem := self._problem(self._collector.audit_both(candidate, mode)[0]):
             dossier.limits.append(f"the runs were not steered, since the baseline then {problem}")
             mode = replace(mode, steering=None)
+        dossier.steerable = bool(mode.steering)
         dossier.lifted = self._lifted(dossier, candidate, mode)
-        if dossier.lifted and (verdict := self.verdict(dossier, candidate)).result == "different":
-            return verdict
         if mode.steering:
             dossier.steered = self._steered(dossier, candidate, mode)
         return self.verdict(dossier, candidate)
@@ -93,12 +93,13 @@ class Judge:
         if runs.unit == precision.FULL_PRECISION or not precision.store_alike(runs.baseline, runs.candidate):
             return None
         mode = self._mode(dossier, mode.fixed_random, steered=bool(mode.steering), lifted=True)
-        for name, side in (("baseline", self._baseline), ("candidate", candidate)):
-            if problem := self._problem(side, mode):
+        audits = self._unmeasured(candidate, mode)
+        for name, exhibit in (("baseline", audits[0]), ("candidate", audits[2])):
+            if problem := self._problem(exhibit):
                 hidden = "an error as small as the job's own rounding would pass"
                 dossier.limits.append(f"{hidden}, since in float32 the {name} {problem}")
                 return None
-        return _comparison(self._unmeasured(candidate, mode), mode)
+        return _comparison(audits, mode)
 
     def _steered(self, dossier: Dossier, candidate: Variant, mode: Mode) -> Comparison:
         ours, reference, theirs = self._unmeasured(candidate, mode)
@@ -111,8 +112,8 @@ class Judge:
                 reference = dossier.lifted.audits[0]
         return _comparison((ours, reference, theirs), mode)
 
-    def _problem(self, variant: Variant, mode: Mode) -> str | None:
-        audit = self._read(self._collector.audit(variant, mode))
+    def _problem(self, exhibit: Exhibit) -> str | None:
+        audit = self._read(exhibit)
         return audit.failure or (execution.first_non_finite(audit) and "computes values that are not finite")
 
     def _mode(self, dossier: Dossier, fixed_random: bool, steered: bool = True, lifted: bool = False) -> Mode:
@@ -158,7 +159,7 @@ class Judge:
         return ours, perturbed if usable else ours, theirs
 
     def _unmeasured(self, candidate: Variant, mode: Mode) -> Three:
-        ours, theirs = (self._collector.audit(side, mode) for side in (self._baseline, candidate))
+        ours, theirs = self._collector.audit_both(candidate, mode)
         return ours, ours, theirs
 
     def _read(self, exhibit: Exhibit) -> Audit:
