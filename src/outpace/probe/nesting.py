@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import Module, register_module_forward_hook, register_module_forward_pre_hook
 
 from .model import without_wrappers
+from .places import frames
 
 Watcher = Callable[[str, Any, Any], None]
 
@@ -35,7 +37,7 @@ class Nesting:
 
     def _enter(self, module: Any, args: Any) -> None:
         if id(module) not in self._names:
-            self._name_all(module)
+            self._name_all(module if self._running else _holder(module))
         if self._entered:
             self._entered(self._names[id(module)], module, args)
         self._running.append(self._names[id(module)])
@@ -54,3 +56,13 @@ class Nesting:
             self._names.setdefault(id(module), name)
             if first or self.modules:
                 self.modules[name] = module
+
+
+def _holder(module: Any) -> Any:
+    """Return the outermost module that holds this one and has a method running, as `agent` in `agent.act(x)`."""
+    for frame in frames(sys._getframe()):
+        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if isinstance(owner, Module) and any(inner is module for inner in owner.modules()):
+            whole = len(list(owner.parameters())) == len(list(module.parameters()))
+            module = module if whole else owner  # a mere wrapper would only lengthen the names
+    return module
