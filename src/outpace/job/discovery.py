@@ -1,7 +1,6 @@
 """Turns what is known about a job into the settings and locks of its `outpace.yaml`."""
 
 import functools
-import os
 import platform
 import re
 from collections.abc import Collection, Iterator
@@ -11,11 +10,11 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from outpace.experience.catalogue import Devices, Mechanism, is_negated, mechanisms
-from outpace.job import outputs
+from outpace.job import outputs, variant
 from outpace.job.facts import Description, Facts, Option
+from outpace.job.project_files import read_text
 from outpace.job.spec import Job, Locked, Setting, Value
 from outpace.job.stacks import STACKS, deepspeed
-from outpace.job.variant import content_of
 
 _Named = tuple[str, Setting]
 _Found = Iterator[_Named]
@@ -47,8 +46,9 @@ def discover(facts: Facts) -> Job:
     settings |= list(_repeated_for_deepspeed(settings, facts))
     settings |= [*_choices(plain, seen), *(_setting(o, o.tries) for o in found if o.tries)]
     searched = {setting.spelling for setting in settings.values()}
-    sources = sorted({*seen.sources, *facts.layout.files(facts.layout.words, (".py",))})
-    return Job(
+    named = [*facts.layout.files(facts.layout.words, (".py",)), *filter(None, [facts.layout.entry])]
+    sources = sorted({*seen.sources, *named})
+    job = Job(
         command=facts.layout.command.text(),
         settings=_with_conditions_met(settings, options) | dict(_environment(facts)),
         editable=sorted(sorted(sources, key=lambda name: -_torch_words(facts, name))[:_MOST_EDITABLE]),
@@ -56,6 +56,39 @@ def discover(facts: Facts) -> Job:
         outputs=outputs.outside_folders(facts),
         resume="--init_from=resume" if options.get("init_from", Option("", None, {})).value == "scratch" else "",
     )
+    job.launch_line = facts.layout.launch_line(job.editable)
+    return _placed(job, facts)
+
+
+def _placed(job: Job, facts: Facts) -> Job:
+    """Give each setting the wrapper that it is changed in, and set aside those that would not reach the job."""
+    hidden = _hidden_launch(facts)
+    for name, setting in job.settings.items():
+        leader = name
+        while above := job.settings[leader].leader:
+            leader = above
+        choice = job.completed({leader: job.settings[leader].values[0]}) or {}
+        if setting.flag and hidden:
+            job.unreachable[name] = hidden
+        elif not setting.key and name in choice:
+            try:
+                setting.file = variant.file_changed_by(facts.layout.project, job, choice, name)
+            except variant.Unwritable as error:
+                job.unreachable |= {error.name: error.reason}
+    # A micro-batch may not change without its accumulation.
+    lost = {*job.unreachable, *(job.settings[name].leader for name in job.unreachable)}
+    job.settings = without(job.settings, lost - {None})
+    return job
+
+
+def _hidden_launch(facts: Facts) -> str | None:
+    """Return why no flag reaches the job, if the last line that can be read starts another Python file."""
+    entry, seen = facts.layout.entry, facts.description
+    if not entry or not seen.sources or entry in seen.sources:
+        return None
+    if re.search(r"sys\.argv|parse_known_args|REMAINDER", read_text(facts.layout.project / entry)):
+        return None  # it may pass its arguments on, which each trial checks
+    return f"{entry} starts the job in a way that cannot be followed, and passes no arguments on"
 
 
 def _assumed(facts: Facts, options: dict[str, Option]) -> Description:
@@ -89,7 +122,7 @@ def _repeated_for_deepspeed(settings: dict[str, Setting], facts: Facts) -> _Foun
 
 
 def _torch_words(facts: Facts, name: str) -> int:
-    return len(re.findall(rb"\b(?:torch|nn|F)\.", content_of(facts.layout.project / name) or b""))
+    return len(re.findall(rb"\b(?:torch|nn|F)\.", variant.content_of(facts.layout.project / name) or b""))
 
 
 def _matching(options: list[Option], names: str) -> list[Option]:
@@ -170,11 +203,10 @@ def _choices(options: list[Option], seen: Description) -> _Found:
 
 
 def _environment(facts: Facts) -> _Found:
-    seen, statement = facts.description, facts.layout.statement
+    seen, variables = facts.description, facts.layout.variables
 
     def unset(name: str) -> bool:
-        in_script = statement is not None and f"{name}=" in statement.script
-        return not (in_script or name in os.environ or name in facts.layout.command.environment)
+        return name not in variables
 
     for name, mechanism in mechanisms().items():
         for variable, value in mechanism.variable.items():

@@ -1,6 +1,6 @@
 """What is known about a job when its settings are chosen, and the options that stacks find in it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,8 @@ class Description(BaseModel):
 
     arguments: list[str] = []
     options: list[ParserOption] = []
+    variables: dict[str, str] = {}
+    """Those of its environment that have short values."""
     constants: dict[str, Any] = {}
     trainer: dict[str, Any] = {}
     frameworks: dict[str, dict[str, Any]] = {}
@@ -60,6 +62,10 @@ class Facts:
     layout: Layout
     description: Description
 
+    def __post_init__(self) -> None:
+        seen = replace(self.layout, seen=tuple(self.description.arguments), ranks=self.description.ranks)
+        object.__setattr__(self, "layout", seen)
+
     @cached_property
     def configs(self) -> dict[str, dict[str, Any]]:
         """The scalars of each config file that the job is given."""
@@ -85,9 +91,5 @@ class Facts:
         return bool(flags.find(self.layout.words, flag) or flags.find(self.description.arguments, flag))
 
     def flag(self, flag: str, **more: Any) -> dict[str, Any]:
-        """How to pass `flag`: on the command, unless it has to go into the script that the command wraps."""
-        script, statement = self.layout.script, self.layout.statement
-        on_the_command = flags.find(list(self.layout.command.words), flag)  # which comes later, and wins
-        written = more.get("launcher") or (flags.find(self.layout.all_words, flag) and not on_the_command)
-        in_script = statement and (written or not statement.forwards_arguments)
-        return {"flag": flag, **more, **({"file": script} if script and in_script else {})}
+        """Return the fields of a setting that is passed as `flag`."""
+        return {"flag": flag, **more}

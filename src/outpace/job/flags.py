@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from outpace.job import shell
+from outpace.job import launchers, shell
 from outpace.job.spec import Setting, Value
 
 
@@ -19,27 +19,30 @@ def find(words: list[str], flag: str, launcher: bool = False) -> list[int]:
     """Where the job's own arguments, or its launcher's, give `flag`. Parsers differ on `-` and `_`: either matches."""
     wanted, entry = flag.replace("_", "-"), shell.entry_index(words)
     indexes = [i for i, word in enumerate(words) if word.partition("=")[0].replace("_", "-") == wanted]
-    return [i for i in indexes if i < entry] if launcher else [i for i in indexes if i > entry] or indexes
+    if launcher:
+        return [i for i in indexes if i < entry]
+    prefix = launchers.prefix_of(words)  # `conda run -n NAME` does not give the job's `-n`
+    return [i for i in indexes if i > entry] or [i for i in indexes if i >= prefix.length or i in prefix.slurm_words]
 
 
-def value_of(words: list[str], flag: str) -> str | None:
-    for index in find(words, flag)[-1:]:
-        return words[index + 1] if _has_a_value_next(words, index) else words[index].partition("=")[2]
+def value_of(words: list[str], flag: str, launcher: bool = False) -> str | None:
+    for index in find(words, flag, launcher)[-1:]:
+        return words[index + 1] if has_a_value_next(words, index) else words[index].partition("=")[2]
     return None
 
 
-def is_set(words: list[str], setting: Setting, value: Value) -> bool:
+def is_set(words: list[str], setting: Setting, value: Value, launcher: bool = False) -> bool:
     """Return whether these words give `setting` that value."""
     flag = str(setting.flag)
     if setting.style == "subcommand":
         return f"{flag}:{value}".replace("_", "-") in [word.replace("_", "-") for word in words]
     if setting.style != "switch" and value != setting.absent:
-        return value_of(words, flag) == str(value)
+        return value_of(words, flag, launcher) == str(value)
     wanted = None if setting.style != "switch" else flag if value else setting.opposite
-    return bool(find(words, wanted)) if wanted else not find(words, flag)
+    return bool(find(words, wanted, launcher)) if wanted else not find(words, flag, launcher)
 
 
-def _has_a_value_next(words: list[str], index: int) -> bool:
+def has_a_value_next(words: list[str], index: int) -> bool:
     return "=" not in words[index] and index + 1 < len(words) and not words[index + 1].startswith(("--", "$@", "${@"))
 
 
@@ -54,7 +57,7 @@ def edit(words: list[str], setting: Setting, value: Value) -> Edit:
     found = Edit(after=_end(words, setting))
     for flag in unwanted(setting, value):
         for index in find(words, flag, setting.launcher):
-            valued = (setting.style != "switch" or flag in setting.drops) and _has_a_value_next(words, index)
+            valued = (setting.style != "switch" or flag in setting.drops) and has_a_value_next(words, index)
             found.replaced |= dict.fromkeys(range(index, index + 1 + valued))
     if setting.style == "switch":
         wanted = setting.flag if value else setting.opposite
@@ -75,7 +78,7 @@ def _set_value(found: Edit, words: list[str], setting: Setting, value: Value) ->
         new = {}
         for index in find(words, setting.flag, setting.launcher):
             # Without a value it is a boolean given bare, as Hugging Face allows.
-            valued = _has_a_value_next(words, index)
+            valued = has_a_value_next(words, index)
             new[index + valued] = str(value) if valued else f"{words[index].partition('=')[0]}={value}"
         added = [f"{setting.flag}={value}"] if setting.style == "equals" else [setting.flag, str(value)]
     found.replaced |= new

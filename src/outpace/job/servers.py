@@ -24,7 +24,7 @@ _MODEL_FLAG = re.compile(r"--(model(-path)?|served-model-name|force-model)|serve
 def settings(facts: Facts, usage: str) -> dict[str, Setting]:
     """`usage` is what the server's `--help` printed. Where that lists no flag, the table is trusted."""
     text = resources.files("outpace.job").joinpath("servers.yaml").read_text(encoding="utf-8")
-    words = facts.layout.all_words
+    words = facts.layout.words
     known = [s for s in YAML(typ="safe", pure=True).load(text).values() if re.search(s["command"], " ".join(words))]
     entries = known[0]["flags"] if known else {}
     # A wide table may cut a long flag short.

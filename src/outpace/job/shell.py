@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from outpace.job import launchers
+
 _TOKEN = re.compile(
     r"""(?P<space>[ \t]+|\\\r?\n|(?<!\S)\#[^\n]*)
       | (?P<redirect>(?:\d*|&)[<>]+&?[ \t]*(?:"[^"]*"|'[^']*'|[^\s;|&"'])*)
@@ -15,7 +17,9 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _LAUNCHER = re.compile(
-    r"python[\d.]*|torchrun|accelerate|deepspeed|trl|axolotl|llamafactory-cli|lmf|\$\{?\w*(PYTHON|LAUNCH)\w*\}?", re.I
+    r"python[\d.]*|torchrun|accelerate|deepspeed|trl|axolotl|llamafactory-cli|lmf|vllm|llama-server|transformers"
+    r"|\$\{?\w*(PYTHON|LAUNCH)\w*\}?",
+    re.I,
 )
 _PYTHON_PATH = re.compile(r"(?<![\w$])PYTHONPATH=")
 
@@ -52,9 +56,9 @@ class Statement:
 def launch_statement(script: str, entries: Collection[str] = ()) -> Statement | None:
     """The statement that names one of the job's own scripts, else the launch with the most options."""
     statements = [Statement(script, spans) for spans in _split(script)]
-    launches = [s for s in statements if s.words[0] not in ("echo", "printf") and _launches(s.words)]
-    named = [s for s in launches if any(PurePath(word).name in entries for word in s.words)]
-    return max(reversed(named or launches), key=lambda s: (s.forwards_arguments, len(s.spans)), default=None)
+    found = [s for s in statements if s.words[0] not in ("echo", "printf") and launches(s.words)]
+    named = [s for s in found if any(PurePath(word).name in entries for word in s.words)]
+    return max(reversed(named or found), key=lambda s: (s.forwards_arguments, len(s.spans)), default=None)
 
 
 def calls(script: str, program: re.Pattern[str]) -> Iterator[list[str]]:
@@ -66,14 +70,20 @@ def calls(script: str, program: re.Pattern[str]) -> Iterator[list[str]]:
             yield next((Statement(rest, spans).words for spans in _split(rest[:4000])), [])
 
 
-def without_flag(script: str, flag: str, valued: bool) -> str:
-    """Launch scripts gather their flags in arrays and strings, far from the line that uses them."""
+def without_flag(script: str, flag: str, valued: bool, at: int | None = None) -> str:
+    """Remove a flag from the arrays and strings in which a script gathers them: everywhere, or only at one offset."""
     whole = r"""\$\(\([^)]*\)\)|\$\([^)]*\)|`[^`]*`|"[^-"\n][^"\n]*"|'[^-'\n][^'\n]*'"""
     value = rf"""(?:(?:=|[ \t]+)(?:{whole}|[^-\s"'#)\\][^\s"')\\]*))?""" if valued else ""
     name = re.escape(flag)
     word = rf"""(?:(?<![\w=])(?:"{name}(?:=[^"\s]*)?"|'{name}(?:=[^'\s]*)?')|(?<![\w-]){name}(?![\w-])){value}"""
-    script = re.sub(rf"(?m)(?<!\\\n)^[ \t]*{word}[ \t]*\r?\n|^[ \t]*{word}[ \t]*\\\r?\n", "", script)  # a whole line
-    return re.sub(rf"(?m)(?<!\S)(#.*)|[ \t]?{word}", lambda found: found[1] or "", script)
+    whole_line = rf"(?<!\\\n)^[ \t]*{word}[ \t]*\r?\n|^[ \t]*{word}[ \t]*\\\r?\n"
+    last_line = rf"[ \t]*\\\r?\n[ \t]*{word}(?=[ \t]*\r?$)"
+
+    def rest(found: re.Match[str]) -> str:
+        is_meant = not found["comment"] and (at is None or found.start() <= at < found.end())
+        return "" if is_meant else found[0]
+
+    return re.sub(rf"(?m){whole_line}|{last_line}|(?<!\S)(?P<comment>#.*)|[ \t]?{word}", rest, script)
 
 
 def loose_words(script: str) -> list[str]:
@@ -91,16 +101,17 @@ def keep_on_python_path(script: str, variable: str) -> str:
 
 def entry_index(words: list[str]) -> int:
     """Where the launcher's own options end and the job's begin."""
-    for index, word in enumerate(words):
+    start = launchers.prefix_of(words).length
+    for index, word in list(enumerate(words))[start:]:
         if word.endswith(".py"):
             return index
         module = words[index + 1] if word in ("-m", "--module") and index + 1 < len(words) else "torch."
         if not module.startswith(("torch.", "accelerate.", "-")):
             return index + 1
-    return 0
+    return start if start < len(words) else 0
 
 
-def _launches(words: list[str]) -> bool:
+def launches(words: list[str]) -> bool:
     return any(_LAUNCHER.fullmatch(PurePath(word).name) or word.endswith(".py") for word in words if word)
 
 

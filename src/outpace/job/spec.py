@@ -44,7 +44,7 @@ class _Strict(BaseModel, extra="forbid", strict=True):
 
 class Setting(_Strict):
     flag: str | None = None
-    """A flag of the command or, with `file`, of the launch inside that shell script."""
+    """A flag of the job. It is changed wherever the command or a wrapper sets it, and in `file` if it can be."""
     style: Literal["space", "equals", "switch", "subcommand"] = "space"
     """How a flag that is not there yet is added: `--a 1`, `--a=1`, `--a` for true, or `a:1` at the end."""
     opposite: str | None = None
@@ -83,8 +83,8 @@ class Setting(_Strict):
     def _is_passed_one_way(self) -> Self:
         if sum(way is not None for way in (self.flag, self.env, self.key)) != 1:
             raise ValueError("needs exactly one of `flag`, `env` and `key`")
-        if (self.key and not self.file) or (self.env and self.file):
-            raise ValueError("`key` needs a `file`, and `env` takes none")
+        if self.key and not self.file:
+            raise ValueError("`key` needs a `file`")
         if sum(map(bool, (self.values, self.balances, self.follows))) != 1:
             raise ValueError("needs either `values` to try, or a setting that it `balances` or `follows`")
         if not self.flag and (self.launcher or self.drops or self.adds or self.absent is not None):
@@ -126,6 +126,10 @@ class Job(_Strict):
     metric: Metric | None = None
     """With none of these three, it is a training job."""
     settings: dict[str, Setting] = {}
+    unreachable: dict[str, str] = {}
+    """The settings that the job has and that are not searched, each with the reason."""
+    launch_line: Annotated[str, Field(pattern=r"^(.*:\d+)?$")] = ""
+    """The file and line that start the job, where a wrapper starts several programs."""
     editable: list[ProjectFile] = []
     """Source files that a code patch may change."""
     locked: Locked = Locked()

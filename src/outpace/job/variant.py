@@ -2,16 +2,22 @@
 
 import difflib
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from outpace.errors import OutpaceError
 from outpace.job import config_files, flags, layout, shell
 from outpace.job.changed_lines import Lines
 from outpace.job.command import Command
-from outpace.job.patch import Patch, patched
+from outpace.job.delivery import Delivery, NoPlace
+from outpace.job.layout import Layout
+from outpace.job.patch import Patch, Texts, patched
 from outpace.job.spec import Choice, Job, Setting, Value
+from outpace.job.wrappers import make
+from outpace.job.wrappers.traced import COMMAND, Call, Sources
 from outpace.redaction import redact
 
 
@@ -59,33 +65,128 @@ def hashes(project: Path, names: list[str]) -> dict[str, str]:
     return {name: sha256(content_of(project / name)) for name in sorted(names)}
 
 
+class Unwritable(OutpaceError):
+    """A setting has no place from which it would reach the job."""
+
+    def __init__(self, name: str, setting: Setting, reason: str) -> None:
+        super().__init__(
+            f"The setting {name} cannot be written to {setting.file or 'the command'}: {reason}.",
+            "Correct or remove that setting in outpace.yaml.",
+        )
+        self.name = name
+        self.reason = reason
+
+
 def build(project: Path, job: Job, choice: Choice, patches: Sequence[Patch] = ()) -> Variant:
-    command = job.launch
-    words, environment = list(command.words), dict(command.environment)
     texts = patched({name: layout.read_text(project / name) for patch in patches for name in patch.files}, patches)
+    writer = _Writer(project, job, choice, texts)
     for name, value in choice.items():
-        setting = job.settings[name]
-        try:
-            if setting.env:
-                environment[setting.env] = str(value)
-            elif setting.file:
-                text = texts.get(setting.file) or layout.read_text(project / setting.file)
-                if setting.key:
-                    texts[setting.file] = config_files.with_value(setting.file, text, setting.key, value)
-                else:
-                    texts[setting.file] = _edit_script(text, job, setting, value)
-            elif (inline := layout.inline_script_index(words)) is not None:
-                words[inline] = _edit_script(words[inline], job, setting, value)
-            else:
-                words = flags.applied(words, setting, value)
-        except (OSError, ValueError) as error:
-            raise OutpaceError(
-                f"The setting {name} cannot be written to {setting.file or 'the command'}: {error}.",
-                "Correct or remove that setting in outpace.yaml.",
-            ) from None
-    files: dict[str, bytes | None] = {name: layout.encode(text) for name, text in texts.items()}
+        writer.write(name, value)
+    files: dict[str, bytes | None] = {name: layout.encode(text) for name, text in writer.texts.items()}
     changed = {name: content for name, content in files.items() if content != content_of(project / name)}
-    return Variant(Command(words=tuple(words), environment=environment), changed, intent=Intent(job.settings, choice))
+    intent = Intent(job.settings, choice, wrappers=writer.wrappers if choice else ())
+    return Variant(writer.command, changed, intent=intent)
+
+
+def file_changed_by(project: Path, job: Job, choice: Choice, name: str) -> str | None:
+    """Return the file that one setting of `choice` is written to, or None for the command."""
+    writer = _Writer(project, job, choice, {})
+    for other, value in choice.items():
+        before = dict(writer.texts)
+        if other in job.settings:
+            writer.write(other, value)
+        if other == name:
+            return next((file for file, text in writer.texts.items() if text != before.get(file)), None)
+    return None
+
+
+class _Writer:
+    """Writes settings, one after another, to the command and the files."""
+
+    def __init__(self, project: Path, job: Job, choice: Choice, texts: Texts) -> None:
+        self.command = job.launch
+        self.texts = texts
+        self._project = project
+        self._job = job
+        self._flags = [str(job.settings[name].flag) for name in choice if name in job.settings]
+        self._layout = Layout.of(project, self.command)
+
+    @cached_property
+    def _route(self) -> int | None:
+        return self._layout.route(self._job.editable, self._job.launch_line)
+
+    @cached_property
+    def _call(self) -> Call | None:
+        return None if self._route is None else self._layout.calls[self._route]
+
+    @property
+    def wrappers(self) -> tuple[str, ...]:
+        """The names of what stands between the command and the job, as far as that is known."""
+        names = self._call.files if self._call else [*self._layout.wrappers, *self._layout.words[:1]]
+        return tuple(Path(name).name for name in names)
+
+    def write(self, name: str, value: Value) -> None:
+        setting = self._job.settings[name]
+        try:
+            if setting.key and setting.file:
+                text = Sources(self._project, self.texts).text(setting.file)
+                self.texts[setting.file] = config_files.with_value(setting.file, text, setting.key, value)
+            elif self._goes_through_wrappers(setting):
+                self._deliver(setting, value)
+            else:
+                self._write_directly(setting, value)
+        except (OSError, ValueError) as error:
+            raise Unwritable(name, setting, str(error)) from None
+
+    def _goes_through_wrappers(self, setting: Setting) -> bool:
+        call, words = self._call, list(self.command.words)
+        if call is None or (setting.file and setting.file not in call.files):
+            return False
+        if setting.env:
+            return True
+        if not call.files and layout.inline_script_index(words) is None:
+            return False
+        # A setting may be a wrapper's own option, or a launcher's such as srun's.
+        flag = str(setting.flag)
+        is_outer = bool(flags.find(words, flag, setting.launcher)) or flag in call.options
+        return bool(setting.file or not is_outer or flags.find(call.plain, flag, setting.launcher))
+
+    def _deliver(self, setting: Setting, value: Value) -> None:
+        assert self._route is not None
+        delivery = Delivery(self._project, self._route, self._job.locked.holds, self._flags)
+        write = delivery.with_variable if setting.env else delivery.with_flag
+        try:
+            self.texts = write(self.texts | {COMMAND: self.command.text()}, setting, value)
+        except NoPlace:
+            if setting.env or (self._call and self._call.files):
+                raise
+            self._write_directly(setting, value)  # a value that needs quotes, inside the quotes of `bash -c`
+        else:
+            self.command = Command.from_text(self.texts.pop(COMMAND))
+
+    def _write_directly(self, setting: Setting, value: Value) -> None:
+        words, environment = list(self.command.words), dict(self.command.environment)
+        if setting.env:
+            environment[setting.env] = str(value)
+        elif setting.file:
+            text = Sources(self._project, self.texts).text(setting.file)
+            self.texts[setting.file] = _edit_script(text, self._job, setting, value)
+        elif (inline := layout.inline_script_index(words)) is not None:
+            words[inline] = _edit_script(words[inline], self._job, setting, value)
+        else:
+            self._require_forwarding(setting)
+            words = flags.applied(words, setting, value)
+        self.command = Command(words=tuple(words), environment=environment)
+
+    def _require_forwarding(self, setting: Setting) -> None:
+        """A flag goes on the command of a wrapper that cannot be followed only if that may pass it on."""
+        if self._call or flags.find(list(self.command.words), str(setting.flag)):
+            return
+        if make.is_make(self._layout.words) and str(setting.flag).startswith("-"):
+            raise NoPlace("no recipe of the Makefile can be followed to the job, and make takes no flag for it")
+        script = self._layout.script
+        if script and not re.search(r"\$\{?[@*1]|getopts", layout.read_text(self._project / script)):
+            raise NoPlace(f"no line of {script} can be followed to the job, and it passes no arguments on")
 
 
 def diff(project: Path, before: Variant, after: Variant) -> str:

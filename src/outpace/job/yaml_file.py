@@ -23,6 +23,8 @@ _NEXT_STEP = f"Correct {NAME}, or write a new one with `outpace init --force -- 
 _COMMENTS = {
     "settings": "What the search may change. Remove any, or add your own:\n"
     "#   name: {flag: --name, values: [1, 2]}    or {env: NAME, ...}    or {file: a.yaml, key: b.c, ...}",
+    "unreachable": "The job has these settings too, but no change of the command or its wrappers would reach them.",
+    "launch_line": "The line that starts the job. The nearest is taken, if the file has changed.",
     "editable": "Source files that a code patch may change.",
     "locked": "No setting may change these. The checks hold model, data, global batch and optimizer rule fixed.",
     "resume": "Added to the command, this makes the job resume from its latest checkpoint.",

@@ -72,7 +72,8 @@ class Menu:
         slow = setting.slow_start or (dimension.known and catalogue.mechanisms()[dimension.key].slow_start)
         moved = {n: s for n, s in self.job.settings.items() if name in (n, s.leader)}
         limits = self.options.restrictions
-        if any(n in limits.settings or s.file in limits.files for n, s in moved.items()):
+        choice = self.choice({name: values[0]})
+        if any(n in limits.settings or (limits.files and self._file_of(choice, n) in limits.files) for n in moved):
             return None
         ruled_out = limits.topic_in(" ".join([dimension.key, *moved, setting.spelling]))
         return None if ruled_out else replace(dimension, slow_start=slow, when=dict(setting.when))
@@ -141,9 +142,18 @@ class Menu:
     def diff(self, patch: Patch) -> str:
         return variant.diff(self.project, self.variant({}), variant.build(self.project, self.job, {}, [patch]))
 
+    def _file_of(self, choice: Choice, name: str) -> str | None:
+        return self.job.settings[name].file or variant.file_changed_by(self.project, self.job, choice, name)
+
     def changes(self, choice: Choice) -> list[Change]:
         settings = [
-            Change(name=name, passed_as=setting.spelling, file=setting.file, before=setting.current, after=value)
+            Change(
+                name=name,
+                passed_as=setting.spelling,
+                file=self._file_of(choice, name),
+                before=setting.current,
+                after=value,
+            )
             for name, value in choice.items()
             if (setting := self.job.settings.get(name))
         ]

@@ -1,6 +1,5 @@
 """Variables that a script reads with a default: `os.environ.get("BATCH_SIZE", 8)`."""
 
-import os
 import re
 from collections.abc import Iterator
 
@@ -11,7 +10,7 @@ _READ = re.compile(r"""(?:environ\.get|getenv)\(\s*["']([A-Za-z_]\w*)["']\s*,\s*
 
 
 def options(facts: Facts) -> Iterator[Option]:
-    environment = {**os.environ, **facts.layout.command.environment}
+    environment = facts.layout.variables | facts.description.variables
     for name, default in _READ.findall(facts.source_text):
         text = environment.get(name, default)
         value = literal(text)

@@ -26,7 +26,7 @@ _ONLY_WITH = {
 
 
 def options(facts: Facts) -> Iterator[Option]:
-    words = facts.description.arguments[1:] or facts.layout.all_words
+    words = facts.description.arguments[1:] or facts.layout.words
     accepted = {flag for option in facts.description.options for flag in option.flags}
 
     def number(flag: str) -> int:

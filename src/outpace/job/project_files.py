@@ -1,0 +1,25 @@
+"""Finds and reads the small files of a job's folder."""
+
+from pathlib import Path
+
+_MOST_BYTES = 1 << 20
+
+
+def read_text(path: Path) -> str:
+    """Every byte survives a round trip through this and `encode`: line ends, a BOM, any encoding."""
+    return path.read_bytes().decode("utf-8", "surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def project_file(project: Path, word: str) -> str | None:
+    """The name inside `project` of the small file that `word` points to."""
+    try:
+        path = (project / word).resolve()
+        if path.is_file() and path.stat().st_size <= _MOST_BYTES and path.is_relative_to(project):
+            return path.relative_to(project).as_posix()
+    except (OSError, ValueError, RuntimeError):
+        pass  # most words are not paths at all
+    return None
