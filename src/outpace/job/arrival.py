@@ -58,7 +58,7 @@ def stopped_before_the_job(intent: Intent, started: list[Arguments]) -> dict[str
     jobs = [words for words in started if PurePath(words[0]).name not in intent.wrappers]
     changes = list(_changed(intent))
     others = len(changes) < len(intent.choice) or any(not s.flag or s.launcher for _, s, _ in changes)
-    if not intent.wrappers or (others and not jobs):  # another change may have stopped the launcher
+    if others and not jobs:  # another change may have stopped the launcher
         return {}
     return {
         name: f"{name}={value} did not reach the job: the launch failed, and no process of the job had been given it"

@@ -82,7 +82,9 @@ class Layout:
     def launch_line(self, editable: Collection[str]) -> str:
         """Return the job's file and line, where only the probe can tell it from another."""
         found = self.route(editable)
-        if found is None or found == routes.likeliest(self.calls, self._sources, editable) or len(self.calls) == 1:
+        if found is None or found == routes.likeliest(self.calls, self._sources, editable):
+            return ""
+        if len(self.calls) == 1 and not self.wrappers and inline_script_index(self.command.words) is None:
             return ""
         return f"{self.calls[found].site.file}:{routes.line_of(self.calls[found], self._sources)}"
 

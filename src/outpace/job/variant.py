@@ -16,7 +16,7 @@ from outpace.job.delivery import Delivery, NoPlace
 from outpace.job.layout import Layout
 from outpace.job.patch import Patch, Texts, patched
 from outpace.job.spec import Choice, Job, Setting, Value
-from outpace.job.wrappers import make
+from outpace.job.wrappers import make, python
 from outpace.job.wrappers.traced import COMMAND, Call, Sources
 from outpace.redaction import redact
 
@@ -33,7 +33,7 @@ class Intent:
     compiling: dict[str, bool] = field(default_factory=dict)
     """The changes that only ask for compilation, and whether each turns it on."""
     wrappers: tuple[str, ...] = ()
-    """The names of the programs and files that stand between the command and the job."""
+    """The names of the files that stand between the command and the job."""
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,10 @@ class _Writer:
     @property
     def wrappers(self) -> tuple[str, ...]:
         """The names of what stands between the command and the job, as far as that is known."""
-        names = self._call.files if self._call else [*self._layout.wrappers, *self._layout.words[:1]]
-        return tuple(Path(name).name for name in names)
+        names = self._call.files if self._call else self._layout.wrappers
+        # A script may start itself again, under torchrun say.
+        entry = self._call and python.file_of(self._call, Sources(self._project, {}))
+        return tuple(Path(name).name for name in names if name != entry)
 
     def write(self, name: str, value: Value) -> None:
         setting = self._job.settings[name]

@@ -73,7 +73,8 @@ class _Makefile:
 
     def read(self, name: str) -> None:
         self._call = self._call.inside(name)
-        text, current = self._sources.traced(name), []
+        text = self._sources.traced(name)
+        current: list[_Rule] = []
         for found in _LINE.finditer(plain(text)):
             line = text[found.start() + found[0].startswith("\ufeff") : found.end()]
             keyword, *rest = plain(line).partition("#")[0].split() or [""]

@@ -122,9 +122,8 @@ class Evaluator:
             default = self.value(node.args[1]) if len(node.args) > 1 else self._unknown(node)
             return owner.get(plain(first), default)
         if name in ("dict", "vars"):
-            keywords = self._mapping(
-                [k.arg and ast.Constant(k.arg) for k in node.keywords], [k.value for k in node.keywords]
-            )
+            keys: list[ast.expr | None] = [ast.Constant(k.arg) if k.arg else None for k in node.keywords]
+            keywords = self._mapping(keys, [keyword.value for keyword in node.keywords])
             return (first if isinstance(first, dict) else {}) | keywords
         if name in _SAME_METHODS and owner is not None and first is None:
             return owner.copy() if isinstance(owner, dict | list) else owner
