@@ -263,3 +263,26 @@ def test_the_source_behind_a_module_or_a_console_script_is_found_without_running
     files = {"pyproject.toml": '[project.scripts]\nfit = "pkg.cli:main"\n', "src/pkg/cli.py": JOB}
     job = discovered(tmp_path, f"{command} --batch-size 2 --grad-accum 4", files)
     assert job.editable == ["src/pkg/cli.py"] and job.settings["batch_size"].values == [8, 4]
+
+
+SPEC = """command: bash outer.sh
+settings:
+  delay: {flag: --delay, current: 0.05, values: [0.0]}
+  mode: {flag: --mode, current: plain, values: [crash]}
+"""
+
+
+@pytest.mark.slow
+def test_optimize_delivers_through_two_scripts_and_reports_what_did_not_arrive(project):
+    inner = "DELAY=${DELAY:-0.05}\npython tiny.py --delay $DELAY --config job.json --steps 14\n"
+    files = {"outer.sh": "bash inner.sh\n", "inner.sh": inner, "job.json": '{"mode": "plain"}', "outpace.yaml": SPEC}
+    write(project.folder, files)
+    project.add("tiny.py")
+    result = project.outpace("optimize", "--json", "--no-rewrites").json
+    assert [(change["name"], change["file"]) for change in result["changes"]] == [("delay", "inner.sh")]
+    lost = [trial for trial in result["trials"] if "mode" in trial["settings"]]
+    assert [(trial["fate"], trial["speedup"]) for trial in lost] == [("no_effect", None)]
+    assert not result["findings"]["conflicts"]
+    assert any("mode=crash did not reach the job: the job replaces it with plain" in note for note in result["notes"])
+    assert project.outpace("apply").code == 0
+    assert (project.folder / "inner.sh").read_text() == inner.replace("0.05", "0.0")

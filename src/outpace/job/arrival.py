@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from outpace.experience.catalogue import plain_name
 from outpace.job import config_files, flags
 from outpace.job.spec import Setting, Value
 from outpace.job.variant import Intent
@@ -77,7 +76,7 @@ def _changed(intent: Intent) -> Iterator[tuple[str, Setting, Value]]:
 def _why_not_reached(name: str, setting: Setting, value: Value, baseline: Received, candidate: Received) -> str | None:
     """A job may convert a value or derive another from it, so what it holds is compared with the baseline's."""
     before, now = baseline.held.get(name), candidate.held.get(name, [])
-    if before is not None and now != before and not (setting.env and name in candidate.absent):
+    if before is not None and now != before:
         return None
     translated = _is_translated(setting, value, baseline.other_arguments, candidate.other_arguments)
     if name in candidate.absent:
@@ -105,8 +104,7 @@ def _held(setting: Setting, answer: Answer) -> list[Scalar]:
         return [answer["variables"][setting.env]]
     spelling = setting.spelling.lstrip("-+").replace("-", "_")
     parsed = [] if setting.launcher else [v for v in answer["parsed"].get(setting.flag, []) if v is not None]
-    names = {spelling, plain_name(spelling)} if "." not in spelling else {spelling}
-    return [*(parsed or [None]), *(found[name] for found in answer["frameworks"] for name in names if name in found)]
+    return [*(parsed or [None]), *(found[spelling] for found in answer["frameworks"] if spelling in found)]
 
 
 def _is_given(setting: Setting, value: Value, answer: Answer, started: list[Arguments]) -> bool:

@@ -3,8 +3,8 @@
 import os
 import re
 import shutil
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -56,6 +56,8 @@ class Layout:
     seen: tuple[str, ...] = ()
     """The job's arguments, as the probe saw them."""
     ranks: int = 1
+    patched: Mapping[str, str] = field(default_factory=dict)
+    """The files that are to be read otherwise than they are saved."""
 
     @classmethod
     def of(cls, project: Path, command: Command, entry: str | None = None) -> "Layout":
@@ -64,7 +66,7 @@ class Layout:
 
     @cached_property
     def _sources(self) -> Sources:
-        return Sources(self.project, {COMMAND: self.command.text()})
+        return Sources(self.project, {**self.patched, COMMAND: self.command.text()})
 
     @cached_property
     def calls(self) -> list[Call]:

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -109,7 +109,7 @@ class _Writer:
         self._project = project
         self._job = job
         self._flags = [str(job.settings[name].flag) for name in choice if name in job.settings]
-        self._layout = Layout.of(project, self.command)
+        self._layout = replace(Layout.of(project, self.command), patched=dict(texts))
 
     @cached_property
     def _route(self) -> int | None:

@@ -24,7 +24,7 @@ _watchers: list[_Watcher] = []
 
 
 def install(config: dict[str, Any]) -> None:
-    if config.get("watched_lines"):
+    if config["watched_lines"]:
         _watchers.append(_Watcher(config))
 
 

@@ -25,7 +25,17 @@ class Finals:
         """The finalists whose pairs were read in this sitting."""
 
     def outcome(self) -> Outcome:
-        return self._or_the_earlier(self._confirm_the_best())
+        outcome = self._or_the_earlier(self._confirm_the_best())
+        self._campaign.notes += self._left_out()
+        return outcome
+
+    def _left_out(self) -> list[str]:
+        """Say which changes could not be searched, and why."""
+        menu, strategy = self._menu, self._campaign.strategy
+        barred = strategy.beliefs.without_effect if strategy else set()
+        found = {name: why for trial in self._campaign.trials for name, why in trial.without_effect.items()}
+        dropped = [f"The search gave up on a change: {why}." for n, why in found.items() if menu.leader_of(n) in barred]
+        return [*(f"{name} was not searched, since {why}." for name, why in menu.job.unreachable.items()), *dropped]
 
     def _or_the_earlier(self, outcome: Outcome) -> Outcome:
         """A resume keeps a confirmed gain that is clearly larger. The larger of two close ones would flatter."""

@@ -56,6 +56,7 @@ class Knowledge:
             needed_bytes=trial.needed_bytes,
             seconds=trial.seconds or None,
             verified=trial.verified,
+            without_effect=tuple(map(self._menu.leader_of, trial.without_effect)),
         )
 
     def store(self, trials: list[Trial]) -> None:
@@ -65,7 +66,7 @@ class Knowledge:
         records += [
             Record.of(self._space, self._menu.point_of(trial), self.result(trial), trial.cause or "")
             for trial in trials
-            if trial.fate != "machine_fault"
+            if trial.fate not in ("machine_fault", "no_effect")
         ]
         try:
             with open_bank(write=True) as bank:

@@ -135,7 +135,7 @@ class Menu:
 
     def _turns_compilation_on(self, name: str, value: Value) -> bool:
         found = next((d for d in self.dimensions if d.name == name and name in self.job.settings), None)
-        if found is None or found.key != "compile" or value not in found.values:
+        if found is None or found.key not in _COMPILING or value not in found.values:
             return False
         return bool(found.amounts[found.values.index(value)] and not found.amounts[0])
 

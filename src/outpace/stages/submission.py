@@ -102,7 +102,9 @@ def judge(campaign: Campaign, offer: Offer, onto: Point, deadline: float, review
     point = {name: value for name, value in onto.items() if name not in displaced} | {patch.key: True}
     runner = replace(campaign.runner, menu=replace(campaign.menu, patches=[*campaign.menu.patches, patch]))
     proposal = Proposal(point, f"written by {'a model' if patch.author == 'model' else 'an agent'}")
-    trial = runner.run(len(campaign.trials) + 1, proposal, campaign.lead(), deadline, always_audit=True)
+    trial = runner.run_on_top(
+        len(campaign.trials) + 1, proposal, [patch.key], campaign.lead(), deadline, always_audit=True
+    )
     if trial is None or trial.fate == "machine_fault":
         return None
     # One that only lacks memory may fit beside other settings.

@@ -1,8 +1,10 @@
 """One trial: a short measurement, an audit if it may win, and what became of it."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from outpace import clock
+from outpace.job.variant import Unwritable
 from outpace.journal.records import Options, Trial
 from outpace.run import triage
 from outpace.run.failure import LaunchFailed
@@ -14,6 +16,7 @@ from outpace.units import size
 from outpace.verify.verdict import Verdict
 from outpace.workloads.context import Context
 from outpace.workloads.seam import Workload
+from outpace.workloads.training.effects import NoEffect
 
 _ATTEMPTS = 3
 _FATES: dict[Cause, Fate] = {"device_oom": "out_of_memory", "killed": "unknown", "communication": "unknown"}
@@ -52,8 +55,28 @@ class Trials:
         trial.seconds = clock.now() - started
         return trial
 
+    def run_on_top(
+        self,
+        number: int,
+        proposal: Proposal,
+        new: Collection[str],
+        lead: float,
+        deadline: float,
+        always_audit: bool = False,
+    ) -> Trial | None:
+        """Try the `new` changes on top of the others. An earlier patch whose lines they leave unused is taken out."""
+        trial = self.run(number, proposal, lead, deadline, always_audit)
+        unused = set(trial.without_effect) if trial else set()
+        if not unused or unused & {*new, *self.menu.job.settings}:
+            return trial
+        point = {name: value for name, value in proposal.point.items() if name not in unused}
+        return self.run(number, replace(proposal, point=point), lead, deadline, always_audit)
+
     def _measure(self, trial: Trial, lead: float, deadline: float, always_audit: bool) -> None:
-        candidate = self.menu.variant(trial.settings)
+        try:
+            candidate = self.menu.variant(trial.settings)
+        except Unwritable as error:  # only each setting's first value was tried before the search
+            raise NoEffect({error.name: f"{error.name} cannot reach the job: {error.reason}"}) from None
         screening = self.workload.screen(candidate, lead, deadline)
         trial.speedup, trial.peak_bytes, trial.verified = screening.speedup, screening.peak_bytes, screening.looks_same
         trial.place, trial.score = screening.place, screening.score
@@ -75,7 +98,10 @@ class Trials:
     def attribute(self, trial: Trial, failure: LaunchFailed) -> None:
         trial.status, trial.detail = "failed", failure.summary
         trial.output = failure.relevant_output()
-        if failure.reading.machine_fault or failure.variant_key == self.menu.variant({}).key:
+        if isinstance(failure, NoEffect):
+            trial.fate, trial.without_effect = "no_effect", failure.changes
+            trial.speedup = trial.peak_bytes = None
+        elif failure.reading.machine_fault or failure.variant_key == self.menu.variant({}).key:
             trial.fate, trial.speedup = "machine_fault", None
             trial.cause = "lost" if failure.cause == "lost" else None
         else:

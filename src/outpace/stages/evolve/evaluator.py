@@ -46,10 +46,12 @@ def evaluate(state: State, node: Node, against: list[float]) -> Trial | None:
             return None
         deadline = state.context.deadline - reserve(state)
         proposal = Proposal(node.choice, state.directions[node.direction - 1].title)
-        trial = runner.run(len(state.trials) + 1, proposal, mean_of(against), deadline)
+        new = [f"patch:{node.patch}"] if node.patch else []
+        trial = runner.run_on_top(len(state.trials) + 1, proposal, new, mean_of(against), deadline)
         if trial is None or trial.fate == "machine_fault":
             state.halted = f"The machine kept failing: a run {trial.detail}." if trial else "Its time is spent."
             return None
+        node.choice = {name: value for name, value in node.choice.items() if name in trial.settings}
         try:
             _measure(state, runner, node, trial, against, deadline)
         except LaunchFailed as failure:

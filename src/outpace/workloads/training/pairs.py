@@ -1,7 +1,7 @@
 """Timed launches, two at a time."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from outpace.job.variant import Variant
 from outpace.run.failure import LaunchFailed
@@ -9,6 +9,7 @@ from outpace.run.launch import Launch, Limits
 from outpace.run.mode import Mode
 from outpace.run.place import Place
 from outpace.verify.evidence import Pair, Sample, Timed, Turn
+from outpace.workloads.training import effects
 from outpace.workloads.training.plan import Plan
 
 _HOPELESS = 1.35
@@ -36,17 +37,25 @@ class Screen:
 
 
 class _Side:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, variant: Variant, watched: bool) -> None:
         self.launch = launch
+        self._variant = variant
+        self._watched = watched
+        self._not_run: list[str] = []
         self.turns: list[Turn] = []
         self._startup_seconds = 0.0
         self._compiles = 0
 
     def warm_up(self, updates: int) -> None:
         for until in (1, updates):
-            gate = self.launch.advance(until)
+            try:
+                gate = self.launch.advance(until)
+            except LaunchFailed as failure:
+                raise effects.explained(failure, self.launch, self._variant) from None
             self._startup_seconds += gate.seconds
             self._compiles = gate.compiles
+        if self._watched:
+            self._not_run = effects.not_run(self.launch, self._variant)
 
     def take_turn(self, until: int) -> None:
         updates = until - self.launch.update
@@ -58,6 +67,7 @@ class _Side:
 
     def finish(self) -> Timed:
         answers = self.launch.ask("collect")
+        received = effects.received(self.launch, self._variant)
         return Timed(
             startup_seconds=self._startup_seconds,
             turns=self.turns,
@@ -65,6 +75,7 @@ class _Side:
             reserved_bytes=max(answer["reserved_bytes"] for answer in answers),
             replaced_clocks=sorted({name for answer in answers for name in answer["replaced_clocks"]}),
             samples=[[Sample.model_validate(update) for update in rank.updates] for rank in self.launch.ranks],
+            received=received.model_copy(update={"not_run": self._not_run}),
         )
 
 
@@ -81,12 +92,13 @@ class Pairing:
         for _ in range(_ATTEMPTS):
             tenants, timed = self.place.survey().tenants, self._timed(variant, baseline_update_seconds)
             if self.place.survey().tenants == tenants:
+                self._look_longer(variant, timed)
                 return timed.model_copy(update={"place": self.place.name, "tenants": tenants})
         raise LaunchFailed("lost", _CROWDED)
 
     def _timed(self, variant: Variant, baseline_update_seconds: float) -> Timed:
         with self._launch(variant) as launch:
-            side = _Side(launch)
+            side = _Side(launch, variant, self._watches(variant))
             side.warm_up(self.plan.warmup)
             gates = self.plan.gates(self.screen is not None)
             if self.screen and self.plan.warmup + _PEEK_UPDATES < gates[0]:
@@ -108,7 +120,7 @@ class Pairing:
         """Both are alive, and take short turns while the other is frozen, so they meet the same noise."""
         with contextlib.ExitStack() as stack:
             order = [candidate, baseline] if candidate_first else [baseline, candidate]
-            starting = (_Side(stack.enter_context(self._launch(variant))) for variant in order)
+            starting = (_Side(stack.enter_context(self._launch(v)), v, self._watches(v)) for v in order)
             sides = []
             for side in list(starting) if self.start_together else starting:
                 side.warm_up(self.plan.warmup)
@@ -126,10 +138,25 @@ class Pairing:
             for side in sides:
                 side.launch.thaw()
             pair = _pair([side.finish() for side in sides], candidate_first, interleaved=True)
-            return pair.model_copy(update={"started_together": self.start_together})
+        self._look_longer(candidate, pair.candidate)
+        return pair.model_copy(update={"started_together": self.start_together})
+
+    def _watches(self, variant: Variant) -> bool:
+        """A trial shows that the patches run, so the confirming runs of the same variant need not."""
+        return bool(self.screen and variant.key == self.screen.candidate.key and variant.intent.lines)
+
+    def _look_longer(self, variant: Variant, timed: Timed) -> None:
+        """Lines that the warm-up did not run may run later. A launch that is not timed watches the whole window."""
+        if timed.received and timed.received.not_run:
+            with self._launch(variant) as launch:
+                launch.advance(1)
+                launch.advance(self.plan.updates)
+                timed.received.not_run = effects.not_run(launch, variant)
 
     def _launch(self, variant: Variant) -> Launch:
         mode = self.screen.mode if self.screen and variant.key == self.screen.candidate.key else Mode()
+        if self._watches(variant):
+            mode = replace(mode, watched_lines=tuple(variant.intent.lines.values()))
         return Launch(self.place, variant, mode, self.limits)
 
 
