@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test test-long lint bench bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-techniques bench-gpu
+.PHONY: setup launchers demo test test-long lint bench bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-techniques bench-gpu
 
 setup: .venv/.installed
 
@@ -10,6 +10,16 @@ setup: .venv/.installed
 	$(PYTHON) -m venv .venv
 	"$(BIN)/pip" install --quiet torch==2.13.0
 	"$(BIN)/pip" install --quiet --editable '.[dev]'
+	touch $@
+
+# The real launchers that tests/test_launchers.py drives, apart from Outpace's own packages.
+launchers: .venv/launchers/.installed
+
+.venv/launchers/.installed: | .venv/.installed
+	rm -rf .venv/launchers
+	$(PYTHON) -m venv .venv/launchers/pypi
+	.venv/launchers/pypi/bin/pip install --quiet uv poetry
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/launchers/conda" --channel conda-forge conda pixi
 	touch $@
 
 demo: setup

@@ -14,7 +14,7 @@ import pytest
 BIN = Path(sys.executable).parent
 JOBS = Path(__file__).parent / "jobs"
 LONG = {"evolve", "faults", "functions", "learning", "profile", "real_model", "scores", "serving", "sharded", "slurm"}
-LONG |= {"models", "stacks", "stages"}
+LONG |= {"launchers", "models", "stacks", "stages"}
 """The files whose slow tests are left to `make test-long`. Each launch of a job pays seconds to import torch."""
 
 

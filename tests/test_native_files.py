@@ -1,8 +1,10 @@
 """Native code, shells and child processes see what the job wrote, and the user's files stay as they are."""
 
+import os
 import sqlite3
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from conftest import hashes, run_in_a_trial
@@ -112,3 +114,27 @@ sqlite3.connect({str(tmp_path / "out/a.db")!r})
     assert failure.output.startswith("seen")
     assert "install a C compiler" in failure.as_error(1).next_step
     assert not (tmp_path / "out").exists()
+
+
+def test_a_large_database_is_read_in_place(project, isolation, tmp_path):
+    database = fill(tmp_path / "data") / "old.db"
+    os.truncate(database, 2 << 30)
+    code = f"import sqlite3; base = sqlite3.connect({str(database)!r}); print(*base.execute('SELECT x FROM t'))"
+    failure = run_in_a_trial(project, isolation, sys.executable, "-c", f"{code}; base.execute('DELETE FROM t')")
+    assert failure.output.startswith("(1,)")
+    assert "isolation refused a write" in failure.as_error(1).next_step
+
+
+def test_a_program_that_the_library_cannot_enter_is_told_about_the_isolation(project, isolation, tmp_path):
+    source = b'#include <stdio.h>\nint main(int n, char **w) { fopen(w[1], "w"); perror(w[1]); return 1; }'
+    subprocess.run(["cc", "-static", "-xc", "-o", project.folder / "tool", "-"], input=source, check=True)
+    for script in (f"./tool {tmp_path}/a", f"mkdir {tmp_path}/new; ./tool {tmp_path}/new/a"):
+        assert "the trial's isolation" in run_in_a_trial(project, isolation, "sh", "-c", script).as_error(1).next_step
+    assert os.listdir(tmp_path) == [project.folder.name]
+
+
+def test_scratch_may_have_a_space_in_its_path(project, isolation, tmp_path, monkeypatch):
+    (tmp_path / "my scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "my scratch"))
+    ended = run_in_a_trial(project, isolation, "sh", "-c", f"echo seen > {tmp_path}/a; env -i cat {tmp_path}/a")
+    assert (ended.output, (tmp_path / "a").exists()) == ("seen", False)

@@ -1,5 +1,6 @@
 """Where a job says that it writes."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +21,9 @@ _REMOTE = re.compile(r"(s3a?|gc?s|az|abfss?|hdfs|oss|hf)://")
 def _named(facts: Facts) -> Iterator[tuple[str, str]]:
     values = [(option.name, option.value) for option in [*written.options(facts), *configs.options(facts)]]
     values += [(option.name, option.value) for option in facts.description.options]
-    values += [*facts.layout.command.environment.items(), *facts.description.constants.items()]
+    own = {name: value for name, value in facts.layout.variables.items() if os.environ.get(name) != value}
+    own |= facts.layout.command.environment
+    values += [*own.items(), *facts.description.constants.items()]
     if facts.layout.statement:
         values += re.findall(r"""(\w+)=["']?([^\s"'$]+)""", facts.layout.statement.script)
     return ((n, value) for n, value in values if isinstance(value, str) and _OUTPUT.fullmatch(plain_name(n)))

@@ -29,7 +29,7 @@ def start() -> None:
     channel.note(config, "python")
     if not preloaded.install(os.path.dirname(config["diverted"])):
         channel.note(config, "no_library")
-        divert.install(config["writable"], config["diverted"], lambda: channel.note(config, "diverted"))
+        divert.install(config["writable"], config["diverted"])
     if config["copy"]:
         imports.relocate(config["project"], config["copy"], config["patched"])
         imports.after("poetry.utils.env", lambda module: _keep_environment_name(module.EnvManager, config))

@@ -43,8 +43,7 @@ def _copy(source: str, target: str) -> None:
 
 
 class _Diverter:
-    def __init__(self, writable: list[str], root: str, tell: Callable[[], None]) -> None:
-        self._tell = functools.cache(tell)
+    def __init__(self, writable: list[str], root: str) -> None:
         self._writable = tuple(folder.rstrip("/") + "/" for folder in writable)
         self._root = root
         self._resolving = threading.local()
@@ -77,7 +76,6 @@ class _Diverter:
         shadow = self.shadow(path, follow)
         if shadow is None:
             return path
-        self._tell()
         original = self.original(shadow)
         if _exists(posixpath.dirname(original)):
             _make_folders(posixpath.dirname(shadow))
@@ -177,9 +175,8 @@ class _Builtin:
         return str(self.__dict__["__name__"])
 
 
-def install(writable: list[str], root: str, tell: Callable[[], None]) -> None:
-    """`tell` is called when the first write is diverted."""
-    diverter = _Diverter(writable, root, tell)
+def install(writable: list[str], root: str) -> None:
+    diverter = _Diverter(writable, root)
     handlers: dict[str, Callable[..., Any]] = {
         "open": diverter.os_open,
         "mkdir": diverter.mkdir,

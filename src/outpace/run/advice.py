@@ -23,13 +23,20 @@ def after_crash(output: str, notes: Mapping[str, str]) -> str:
     if re.search(r"EOFError: EOF when reading a line|getpass\.py|bdb\.BdbQuit|/dev/tty", end):
         return "It waits for input, and a trial has no terminal. Give it the answer by a flag or a variable."
     refused = _REFUSED_WRITE.search(end)
-    if "no_library" in notes and (refused or ("diverted" in notes and _NOT_FOUND.search(end))):
+    diverted = notes.get("diverted", "").splitlines()
+    unseen = diverted and _NOT_FOUND.search(end)
+    if "no_library" in notes and (refused or unseen):
         return (
             "If it runs without Outpace, the trial's isolation is the cause: only Python code sees what a trial "
             "writes outside its workspace. To let native code see it too, install a C compiler (`cc`)."
         )
     if refused:
         return f"If it runs without Outpace, the trial's isolation refused a write outside the workspace: {_OUTPUTS}"
+    if unseen and (path := next((path for path in diverted if path in end), None)):
+        return (
+            f"If it runs without Outpace, the trial's isolation is the cause: {path} lies in a scratch tree, "
+            f"which a statically linked program cannot see. To avoid that, {_OUTPUTS}"
+        )
     if _NOT_INSTALLED.search(end) and ("manager" in notes or managers.SKIPPED in output):
         return (
             "A trial uses the job's environment as it is, and does not create or update it. "

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from outpace import clock
-from outpace.job.layout import script_text
+from outpace.job.layout import Layout
 from outpace.job.variant import Variant
 from outpace.run import advice, managers, self_contained, triage
 from outpace.run.failure import FATAL, Cause, LaunchFailed
@@ -22,6 +22,7 @@ from outpace.units import count, duration
 
 _IDLE_SECONDS = 60.0
 _SECONDS_AFTER_FATAL = 20.0
+_SECONDS_BETWEEN_LOOKS = 5.0
 _SECONDS_TO_START = 35.0
 """A job with no update by then is examined, and either ended or left to start slowly."""
 
@@ -75,11 +76,10 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
     def _start(self, variant: Variant, mode: Mode) -> None:
         self.update = 0
         self._variant = variant
-        self._is_examined = not mode.observe
+        self._is_explained = False
+        self._examine_at = _SECONDS_TO_START if mode.observe else float("inf")
         self.ranks: list[Rank] = []
         self._notes: dict[str, str] = {}
-        if managers.is_named(variant.command.text() + script_text(self._workspace.project, variant.command)):
-            self._notes["manager"] = ""
         self._lost_rank_at: float | None = None
         self._execution.start(variant, mode)
         self._started_at = time.perf_counter()
@@ -90,7 +90,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         started = time.perf_counter() if self.update else self._started_at
         replies = self._exchange("advance", until=until)
         self.update = until
-        self._workspace.explains_slow_start = False
+        self._workspace.has_seen_update = True
         return Gate(
             seconds=time.perf_counter() - started - min(reply["held_seconds"] for reply in replies),
             inside_seconds=max(reply["seconds"] for reply in replies),
@@ -184,25 +184,27 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             )
         if problem := watchdog.problem(state.output):
             raise self._failure("hung", problem)
-        if not (self.ranks or self._is_examined) and time.perf_counter() - self._started_at > _SECONDS_TO_START:
+        is_starting = not (self.ranks or self._workspace.has_seen_update)
+        if is_starting and time.perf_counter() - self._started_at > self._examine_at:
             self._examine_start()
 
     def _examine_start(self) -> None:
         """End a job that will never show an update. Of any other, say once how far it has come."""
-        self._is_examined = True
-        waited = f"made no update in {duration(_SECONDS_TO_START)}"
+        seconds = time.perf_counter() - self._started_at
+        self._examine_at = seconds + _SECONDS_BETWEEN_LOOKS
+        waited = f"made no update in {duration(seconds)}"
         if "torch" not in self._notes and self._execution.has_loaded_torch():
             self._notes["unprobed"] = ""
             raise self._failure("unseen", waited)
         if self_contained.never_updates(self._workspace.project, self._variant):
             raise self._failure("unseen", f"{waited}, and its source has none")
-        if self._workspace.explains_slow_start:
-            self._workspace.explains_slow_start = False
+        if not self._is_explained:
+            self._is_explained = True
             progress, step = advice.without_update(self._notes)
             limit = duration(self._limits.silence_seconds)
             self._workspace.say(
                 f"the job {waited}: so far {progress}. Outpace waits up to {limit} in case it starts slowly. "
-                f"Otherwise, press Ctrl-C. {step}"
+                f"If that is not the reason, stop it with Ctrl-C. {step}"
             )
 
     def _updates_done(self) -> int:
@@ -212,8 +214,12 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         return self._execution.state(fresh=True).output
 
     def _failure(self, cause: Cause, detail: str) -> LaunchFailed:
-        output = self._notes.get("fault") or self.output()
-        failure = LaunchFailed(cause, detail, output, self._notes, self._updates_done())
+        state = self._execution.state(fresh=True)
+        output = self._notes.get("fault") or state.output
+        notes = {**self._notes, "diverted": "\n".join(state.diverted)}
+        if managers.is_in(Layout.of(self._workspace.project, self._variant.command)):
+            notes["manager"] = ""
+        failure = LaunchFailed(cause, detail, output, notes, self._updates_done())
         failure.variant_key = self._variant.key
         return failure
 

@@ -95,7 +95,8 @@ class LocalExecution:
             if process.poll() is not None:
                 reader.join(1)
         output = self._tail.decode(errors="replace").replace(str(self.sandbox.folder), str(self._workspace.project))
-        return State(self._command.poll() if self._command else None, output)
+        diverted = tuple(self.sandbox.new_paths() if fresh else ())
+        return State(self._command.poll() if self._command else None, output, diverted)
 
     def activity(self) -> tuple[float, int]:
         return processes.activity(self._processes())

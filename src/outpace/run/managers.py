@@ -5,7 +5,11 @@ import shlex
 import shutil
 from pathlib import Path
 
+from outpace.job.layout import Layout, read_text
+
 PROGRAMS = ("uv", "pixi", "poetry", "conda", "mamba", "micromamba")
+_STATIC = ("uv", "pixi", "micromamba")
+"""These may be linked statically, so that nothing else would stop them under `--isolation copy`."""
 SCREEN = "outpace-screen"
 SKIPPED = "skipped in an Outpace trial"
 VARIABLES = {
@@ -16,7 +20,6 @@ VARIABLES = {
 }
 """With these, `uv run` and `pixi run` install nothing first, and Python adds no `__pycache__`."""
 
-# Some of these programs are linked statically, so nothing else would stop them under `--isolation copy`.
 _SCREEN_SCRIPT = f"""#!/bin/sh
 for word; do
   case $word in
@@ -30,14 +33,19 @@ OUTPACE_SCREENED=$$ exec "$@"
 """
 
 
-def is_named(text: str) -> bool:
-    return not set(PROGRAMS).isdisjoint(re.findall(r"\w+", text))
+def is_in(layout: Layout) -> bool:
+    """Whether the job's command or one of its wrappers names a manager."""
+    texts = [layout.command.text(), *(read_text(layout.project / name) for name in layout.wrappers)]
+    return not set(PROGRAMS).isdisjoint(re.findall(r"\w+", " ".join(texts)))
 
 
 def write_stand_ins(folder: Path) -> None:
-    """Write the screen, which runs a manager's command unless it installs, and send each manager through it."""
+    """Write the screen, which runs a manager's command unless it installs.
+
+    The preloaded library sends every manager through it, and so do these stand-ins on PATH.
+    """
     scripts = {SCREEN: _SCREEN_SCRIPT}
-    for name in PROGRAMS:
+    for name in _STATIC:
         if real := shutil.which(name):
             scripts[name] = f'#!/bin/sh\nexec {shlex.join([str(folder / SCREEN), real])} "$@"\n'
     for name, script in scripts.items():

@@ -28,6 +28,8 @@ class State:
     """The command's exit status, once it has one."""
     output: str = ""
     """Only the end of it."""
+    diverted: tuple[str, ...] = ()
+    """In a fresh state, the new paths that the job made outside its workspace."""
 
 
 class Execution(Protocol):

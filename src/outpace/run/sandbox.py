@@ -1,5 +1,6 @@
 """What every kind of isolation is given, and what it gives back."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,6 +43,15 @@ class Sandbox:
     def diverted(self) -> Path:
         """The scratch tree, which takes what the job writes outside its writable folders."""
         return self.scratch / "diverted"
+
+    def new_paths(self) -> list[str]:
+        """Return the topmost files and folders that only the scratch tree has."""
+        found = []
+        for folder, folders, files in os.walk(self.diverted):
+            outside = Path("/", os.path.relpath(folder, self.diverted))
+            found += [str(outside / name) for name in folders + files if not os.path.lexists(outside / name)]
+            folders[:] = [name for name in folders if os.path.isdir(outside / name)]
+        return found
 
 
 def write_files(root: Path, request: Request) -> None:

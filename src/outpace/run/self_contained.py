@@ -4,6 +4,7 @@ Only a script whose every import is known can be told apart from a job that star
 """
 
 import ast
+import itertools
 import re
 import sys
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from outpace.job.variant import Variant
 
-_RUNS_PYTHON = re.compile(r"(.*/)?(python[\d.]*|run)")
+_STARTS_PYTHON = re.compile(r"(.*/)?(python[\d.]*|uv|poetry|pixi)|run|-u")
 _NEVER_TRAIN_TORCH = {
     *sys.stdlib_module_names - {"subprocess", "importlib", "runpy", "ctypes", "pty", "asyncio"},
     *("numpy", "scipy", "pandas", "pyarrow", "sklearn", "matplotlib", "PIL", "tqdm", "yaml"),
@@ -60,10 +61,10 @@ def _read(project: Path, variant: Variant) -> tuple[set[str], set[str]] | None:
 
 def _entry(project: Path, words: Sequence[str]) -> tuple[Path, bytes] | None:
     """Return the folder that the script imports from, and its code."""
-    start = max((i for i, word in enumerate(words[:5]) if _RUNS_PYTHON.fullmatch(word)), default=None)
-    if start is None or re.search(r"(sh|make|\.py)$", " ".join(words[:start]).partition(" ")[0]):
+    rest = list(itertools.dropwhile(_STARTS_PYTHON.fullmatch, words))
+    if len(rest) == len(words):
         return None
-    first, second, *_ = [*(word for word in words[start + 1 :] if word != "-u"), "", ""]
+    first, second, *_ = [*rest, "", ""]
     if first in ("-c", "-m"):
         return project, (second if first == "-c" else f"import {second}").encode()
     return ((project / first).parent, (project / first).read_bytes()) if first.endswith(".py") else None

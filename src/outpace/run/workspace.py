@@ -51,8 +51,8 @@ class Workspace:
     """Asks the user whether to go on in spite of a warning."""
     say: Callable[[str], None] = lambda line: None
     """Shows the user a line of progress."""
-    explains_slow_start: bool = True
-    """Until that has been done once, or the job has made an update."""
+    has_seen_update: bool = False
+    """From then on, a slow start needs no explanation."""
     wanted_isolation: str = "auto"
     closing: threading.Event = field(default_factory=threading.Event)
     """Set when the run is interrupted, for the launches on other threads."""

@@ -147,4 +147,6 @@ def _ask_the_job(session: Session, command: Command, written: Job) -> Job:
     job = _FINDERS[written.kind](session, command, written)
     job = job.model_copy(update={"serving": written.serving, "function": written.function, "metric": written.metric})
     session.progress.done(f"found {count(len(job.settings), 'setting')}: {', '.join(job.settings) or 'none'}")
+    for name, reason in job.unreachable.items():
+        session.progress.done(f"{name} is not searched: {reason}")
     return job

@@ -43,7 +43,7 @@ def variables(
     own = {
         "OUTPACE_LIBRARY": library,
         "OUTPACE_DIVERTED": str(sandbox.diverted),
-        "OUTPACE_WRITABLE": "".join(f"{folder}\n" for folder in sandbox.writable),
+        "OUTPACE_WRITABLE": "".join(f"{folder}\n" for folder in [*sandbox.writable, "/dev"]),
         "OUTPACE_PROJECT": str(project),
         "OUTPACE_COPY": str(sandbox.folder) if sandbox.folder != project else "",
         "OUTPACE_SCREEN": str(probe_folder / "bin" / managers.SCREEN),

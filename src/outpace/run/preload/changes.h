@@ -71,6 +71,16 @@ static bool is_forbidden(const char *path) {
     return syscall(SYS_faccessat, AT_FDCWD, path, W_OK) && errno == EACCES;
 }
 
+/* SQLite asks to write even where it only reads. Refused, it reads the original, and nothing is copied. */
+static bool is_large_database(const char *path) {
+    char start[16] = "";
+    int reader = S_ISREG(mode_of(path)) ? open_file(path, O_RDONLY, 0) : -1;
+    if (reader < 0) return false;
+    bool is_large = lseek(reader, 0, SEEK_END) > 1 << 30 && pread(reader, start, sizeof start - 1, 0) > 0;
+    close(reader);
+    return is_large && !strcmp(start, "SQLite format 3");
+}
+
 /* The path at which to make a new file. If there is one already, the kernel will say so. */
 static const char *new_file(const char *path, Place *place) {
     if (place->state != MISSING && place->state != WAS_REMOVED) return current(path, place);
@@ -109,6 +119,7 @@ static const char *to_open(int folder, const char *path, int flags, Place *place
     if (find(folder, path, follow, place) != ORIGINAL)
         return flags & O_CREAT ? new_file(path, place) : current(path, place);
     if (!writes || is_forbidden(place->real)) return current(path, place);
+    if (!(flags & O_TRUNC) && is_large_database(place->real)) return REMOVED;
     return changed_file(path, !(flags & O_TRUNC), place);
 }
 

@@ -110,7 +110,7 @@ static enum state walk(int folder, const char *path, enum follow follow, Place *
             strncat(strcat(real, "/"), name, length);
         }
         name = after;
-        if (!strcmp(real, "/proc") || !strcmp(real, "/dev")) { /* only the kernel can follow their links */
+        if (!strcmp(real, "/proc")) { /* only the kernel can follow its links */
             strncat(real, after, PATH_MAX - 8);
             return WRITABLE;
         }

@@ -152,7 +152,7 @@ class RemoteExecution:
             self._states = self._call("state")
         # Readers look at the end, so what failed goes there.
         outputs = sorted((state.output for state in reversed(self._states)), key=lambda text: "Traceback" in text)
-        return State(self._states[0].status, "".join(outputs))
+        return State(self._states[0].status, "".join(outputs), self._states[0].diverted)
 
     def activity(self) -> tuple[float, int]:
         seconds, moved = zip(*self._call("activity"), strict=True)
