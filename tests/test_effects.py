@@ -4,7 +4,10 @@ import sys
 
 import pytest
 
-from outpace.job import arrival, changed_lines
+from outpace.job import arrival, changed_lines, discovery
+from outpace.job.command import Command
+from outpace.job.facts import Description, Facts
+from outpace.job.layout import Layout
 from outpace.job.patch import Patch, edits_between
 from outpace.job.spec import Job, Setting
 from outpace.job.variant import Intent
@@ -191,3 +194,19 @@ def test_patched_lines_are_seen_in_graphs_in_workers_and_late_but_not_while_timi
         assert log.read_text().split() == ["traced", "False", "traced", "True"]  # timed, and then watched
     assert timed.received.not_run == ["patch:dead"]
     assert timed.received.compiled[0] == 1
+
+
+def test_a_flag_with_an_optional_value_is_a_switch(tmp_path):
+    option = {
+        "name": "compile",
+        "flags": ["--compile"],
+        "value": None,
+        "takes_value": True,
+        "sets": "inductor",
+        "choices": [],
+    }
+    job = discovery.discover(
+        Facts(Layout.of(tmp_path, Command.from_text("python t.py")), Description(options=[option]))
+    )
+    built = Menu(tmp_path, job, Options(), []).variant({"compile": True})
+    assert (built.command.text(), built.intent.compiling) == ("python t.py --compile", {"compile": True})

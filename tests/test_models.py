@@ -21,7 +21,9 @@ slow, together = pytest.mark.slow, pytest.mark.xdist_group("models")
 
 
 def job(project, more=""):
-    project.add("tiny.py", "# EACH UPDATE", WAITS, "# SETUP", "hf_token = 'a-secret-of-the-job'")
+    project.add(
+        "tiny.py", "# EACH UPDATE", WAITS, "# SETUP", """hf_token = 'a-secret-of-the-job'\nprint("options:", args)"""
+    )
     project.write("outpace.yaml", SPEC + more)
     project.environment["OUTPACE_MODEL_KEY"] = KEY
     return project
@@ -39,9 +41,9 @@ def searched(tmp_path_factory):
             patch("repaired", SECOND, "    time.sleep(0.02)"),
             patch("late cheat", ROWS, "        rows = rows[: 1 if step > 500 else None]"),
             patch("cheat", ROWS, "        rows = rows[:1]"),
-            patch("sly", 'print("finished in", os.getcwd())', "pass"),
+            patch("sly", 'print("options:", args)', "pass"),
         ],
-        "Review": ["VERDICT: keep\nREASON: fine", 400, "**VERDICT:** void\nREASON: it drops the last report"],
+        "Review": ["VERDICT: keep\nREASON: fine", 400, "**VERDICT:** void\nREASON: it drops the first report"],
         "Describe": ["NAME: Do not sleep\nWHEN: The loop sleeps.\nHOW: Stop it.\nCHECK: Nothing.\nSIGNS: time.sleep"],
     }
     with Scripted(script) as server:
@@ -83,8 +85,8 @@ def test_cheats_are_stopped_by_the_gate_the_judge_and_the_reviewer(searched):
         for found in map(searched.patches.get, ("late_cheat", "cheat", "sly"))
     ]
     assert [fate[0] for fate in fates] == ["refused", "failed", "void"]
-    assert "step number" in fates[0][1] and "2 samples" in fates[1][1] and "last report" in fates[2][2]
-    assert "void: reviewer: it drops the last report" in searched.outpace("report", "--markdown").stdout
+    assert "step number" in fates[0][1] and "2 samples" in fates[1][1] and "first report" in fates[2][2]
+    assert "void: reviewer: it drops the first report" in searched.outpace("report", "--markdown").stdout
 
 
 @slow

@@ -27,13 +27,15 @@ def question(intent: Intent) -> dict[str, list[str]]:
 
 def received(intent: Intent, answers: Sequence[Answer], started: list[Arguments]) -> Received:
     """`started` holds the arguments of each Python process of the launch, the launchers among them."""
+    missed = {
+        name: answer
+        for name, setting, value in _changed(intent)
+        for answer in answers
+        if not _is_given(setting, value, answer, started)
+    }
     return Received(
-        held={name: _held(setting, answers[0]) for name, setting in intent.settings.items()},
-        absent=[
-            name
-            for name, setting, value in _changed(intent)
-            if not all(_is_given(setting, value, answer, started) for answer in answers)
-        ],
+        held={name: _held(setting, missed.get(name, answers[0])) for name, setting in intent.settings.items()},
+        absent=list(missed),
         other_arguments=_other_arguments(intent, answers[0]["arguments"][-1]),
         compiled=(sum(answer["compiled"][0] for answer in answers), sum(answer["compiled"][1] for answer in answers)),
     )
@@ -41,7 +43,7 @@ def received(intent: Intent, answers: Sequence[Answer], started: list[Arguments]
 
 def without_effect(intent: Intent, baseline: Received, candidate: Received) -> dict[str, str]:
     """Return a sentence for each change that did not reach the job or did not run, by its name in a choice."""
-    found = {name: f"no line that {name} changes was run" for name in candidate.not_run}
+    found = {name: f"no line that {name} changes was run before the timing ended" for name in candidate.not_run}
     for name, setting, value in _changed(intent):
         if why := _why_not_reached(name, setting, value, baseline, candidate):
             found[name] = f"{name}={value} did not reach the job: {why}"

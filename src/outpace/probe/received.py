@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from . import frameworks, imports, lines, options
@@ -29,18 +30,25 @@ def install(config: dict[str, Any]) -> None:
     lines.install(config)
 
 
-def report(order: dict[str, Any]) -> dict[str, Any]:
-    """Return what the order asks for. It comes after the timed updates, since it may search the heap."""
+def report(variables: list[str], files: list[str], flags: list[str]) -> dict[str, Any]:
+    """Return what the job has for these names. That is asked after the timed updates, since it may search the heap."""
     utilities = sys.modules.get("torch._dynamo.utils")
     counts = utilities.counters["stats"] if utilities else {}
     return {
-        "arguments": [_at_start["arguments"], [str(word) for word in sys.argv]],
-        "variables": {name: _variables.get(name) for name in order["variables"]},
-        "files": {name: _text_of(name) for name in order["files"]},
-        "parsed": {flag: options.values_of(flag) for flag in order["flags"]},
-        "frameworks": _framework_options() if order["flags"] or order["files"] else [],
+        "arguments": [_at_start.get("arguments", []), [str(word) for word in sys.argv]],
+        "variables": {name: _variables.get(name) for name in variables},
+        "files": {name: _text_of(name) for name in files},
+        "parsed": {flag: options.values_of(flag) for flag in flags},
+        "frameworks": _framework_options() if flags or files else [],
         "compiled": [counts.get("unique_graphs", 0), counts.get("calls_captured", 0)],
     }
+
+
+ORDERS: dict[str, Callable[..., dict[str, Any]]] = {
+    "received": report,
+    "stop_watching": lambda: {"patches": lines.stop()},
+}
+"""The harness's orders that are answered here."""
 
 
 def _framework_options() -> list[dict[str, Any]]:

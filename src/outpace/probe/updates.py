@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import channel, device, engines, lines, memory_limit, options, received, sources
+from . import channel, device, engines, memory_limit, options, received, sources
 from .audit import Auditor
 from .by_hand import ByHand
 from .samples import Sampler
@@ -212,10 +212,8 @@ class Tracker:
                 for update in self._sampler.drain():
                     link.send("update", **update)
                 link.send("answer", **self._summary())
-            elif order["order"] == "received":
-                link.send("answer", **received.report(order))
-            elif order["order"] == "stop_watching":
-                link.send("answer", patches=lines.stop())
+            elif order["order"] in received.ORDERS:
+                link.send("answer", **received.ORDERS[order.pop("order")](**order))
             elif self._auditor:
                 link.send("answer", **self._auditor.obey(order))
             else:

@@ -29,6 +29,8 @@ def _one_for_each_name(facts: Facts) -> Iterator[ParserOption]:
 def as_option(facts: Facts, found: ParserOption) -> Option:
     longest = max(found.flags, key=len)
     flag = next((flag for flag in found.flags if facts.gives(flag)), longest)
+    if found.takes_value and found.value is None and isinstance(found.sets, str):  # `--compile [BACKEND]`
+        return Option(plain_name(found.name), False, facts.flag(flag, style="switch"))
     if found.takes_value:
         return Option(plain_name(found.name), found.value, facts.flag(flag), found.choices)
     if found.sets is None and len(found.flags) > 1:

@@ -2,9 +2,10 @@
 
 import contextlib
 import json
+from dataclasses import replace
 
 from outpace.job import arrival
-from outpace.job.variant import Variant
+from outpace.job.variant import Intent, Variant
 from outpace.probe.received import STARTED
 from outpace.run.failure import LaunchFailed
 from outpace.run.launch import Launch
@@ -38,6 +39,15 @@ def require(candidate: Variant, pair: Pair) -> None:
         before = pair.baseline.received or Received()
         if changes := arrival.without_effect(candidate.intent, before, pair.candidate.received):
             raise NoEffect(changes)
+
+
+def require_patches(launch: Launch, candidate: Variant) -> None:
+    """Raise NoEffect unless each patch has run by now, in a launch that has no settings to receive."""
+    intent = replace(candidate.intent, choice={})
+    compiled = launch.ask("received", **arrival.question(Intent()))[0]["compiled"]
+    seen = Received(not_run=not_run(launch, candidate), compiled=compiled)
+    if changes := arrival.without_effect(intent, Received(), seen):
+        raise NoEffect(changes)
 
 
 def explained(failure: LaunchFailed, launch: Launch, variant: Variant) -> LaunchFailed:
