@@ -73,7 +73,7 @@ def caches(environment: dict[str, str], protected: list[Path]) -> list[Path]:
         Path(environment.get("TRITON_HOME") or home, ".triton"),
         *(environment[name] for name in _CACHE_VARIABLES if environment.get(name)),
     ]
-    if_present = (home / ".nv", base / "vllm", base / "flashinfer", _uv_cache(environment))
+    if_present = (home / ".nv", base / "vllm", base / "flashinfer", base / "mamba/proc", _uv_cache(environment))
     folders += [folder for folder in if_present if folder.is_dir()]
     usable = []
     for folder in [Path(folder).expanduser().resolve() for folder in folders]:

@@ -15,6 +15,7 @@ SKIPPED = "skipped in an Outpace trial"
 VARIABLES = {
     "UV_NO_SYNC": "1",
     "UV_PYTHON_DOWNLOADS": "never",
+    "PIXI_FROZEN": "true",
     "PIXI_NO_INSTALL": "true",
     "PYTHONDONTWRITEBYTECODE": "1",
 }
