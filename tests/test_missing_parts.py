@@ -13,10 +13,12 @@ from outpace.diagnose import paths, waste
 from outpace.diagnose.diagnosis import Diagnosis
 from outpace.diagnose.profile import Profile, Scene, profile_of
 from outpace.diagnose.recording import Recording
+from outpace.journal.records import Outcome, Trial
 from outpace.journal.store import open_journal
 from outpace.patches import rewrites
 from outpace.report import charts, pages
 from outpace.report.progress import Display
+from outpace.search.findings import Conflict, Findings
 from outpace.stages.report import report
 from outpace.units import duration, size
 
@@ -97,6 +99,22 @@ def test_a_report_gives_the_baseline_the_figures_of_the_confirming_pairs(run, tm
         assert f"{duration(measured.update_seconds[0])}, after {duration(measured.startup_seconds[0])}" in text
         assert not [figure for figure in (duration(7.77), duration(44.4), size(5 * 2**30)) if figure in text]
     assert view.as_json()["profile"]["update_seconds"] == measured.update_seconds[0]
+
+
+@pytest.mark.parametrize(("mfu", "shown"), [(0.01, True), (1.5, False)])
+def test_no_report_gives_an_mfu_above_the_peak(run, tmp_path, mfu, shown):
+    seconds = run.get("outcome", Outcome).measurement.update_seconds[0]
+    figures = {"mfu": mfu, "peak_flops": 1e9, "update_seconds": seconds}
+    run.put("diagnosis", run.get("diagnosis", Diagnosis).model_copy(update=figures))
+    assert ("MFU" in report(tmp_path, run).path.read_text()) == shown
+
+
+def test_a_patch_that_crashes_is_reported_with_its_error(run, tmp_path):
+    settings = {"patch:compile": True}
+    run.put("trial", Trial(number=9, settings=settings, status="failed", fate="broken", detail="NameError: m"), "9")
+    findings = Findings(conflicts=[Conflict(settings=settings, cause="broken", banned=True)])
+    run.put("outcome", run.get("outcome", Outcome).model_copy(update={"findings": findings}))
+    assert report(tmp_path, run).learnt[0] == ("Crash", "patch:compile crashes, and is banned. Trial 9: NameError: m")
 
 
 def test_a_small_size_is_not_shown_as_nothing():

@@ -158,6 +158,16 @@ def test_the_compile_rewrite_compiles_what_the_job_calls(watch, tmp_path, monkey
     assert graphs
 
 
+def test_the_blocks_of_every_stage_are_compiled(watch):
+    text = HEAD + textwrap.dedent("""
+        model = nn.Sequential()
+        model.early = nn.Sequential(Net())
+        model.late = nn.Sequential(Net(), Net())
+        train(torch.optim.SGD(model.parameters(), lr=0.1), model)
+    """)
+    assert "for block in [*model.early, *model.late]:" in offered(text, watch(text))["compile_blocks"]
+
+
 def test_a_model_that_is_made_on_the_optimizers_line_is_not_named_before_it(watch):
     text = HEAD + "net = Net(); optimizer = torch.optim.SGD(net.parameters(), lr=0.1)\ntrain(optimizer, net)\n"
     assert set(offered(text, watch(text))) == {"fused_optimizer"}
@@ -261,6 +271,15 @@ def test_more_workers_are_advised_only_while_cores_are_free(workers, advice):
     loader = LoaderSite(place="a.py:1 f", workers=workers, pinned=False, iterable=False)
     seen = Recording(cores=4, stacks=Stacks(stays=[stay]), sites=Sites(loaders=[loader]))
     assert advice in findings(seen)["loader_stall"].advice
+
+
+@pytest.mark.parametrize(("own", "place"), [("a.py:5 rows", "a.py:5 rows"), ("a.py:9 main", "numpy/a.py:1 unique")])
+def test_a_stall_in_a_library_is_placed_at_the_jobs_line_unless_that_runs_the_whole_loop(own, place):
+    stays = [
+        Stay(place="numpy/a.py:1 unique", own=own, phase="data", in_torch=False, callers="", seconds=0.5),
+        Stay(place="lib/b.py:1 forward", own="a.py:9 main", phase="forward", in_torch=True, callers="", seconds=0.5),
+    ]
+    assert findings(Recording(stacks=Stacks(stays=stays)))["loader_stall"].place == place
 
 
 def test_operations_of_recurrent_layers_and_sparse_products_are_counted():

@@ -71,6 +71,11 @@ def named_phases(shares: dict[str, float]) -> dict[str, float]:
     return {names.get(phase, phase): share for phase, share in shares.items()}
 
 
+def possible_mfu(mfu: float | None) -> float | None:
+    """Return None above 100%, which shows that the peak was measured too low, as on a busy machine."""
+    return mfu if mfu and mfu <= 1 else None
+
+
 def diagnose(runs: Runs, pair: Pair, warmup_updates: int) -> Diagnosis:
     audit, reference = runs.baseline, runs.perturbed
     startup, window = pair.baseline.startup_seconds, sum(turn.seconds for turn in pair.baseline.turns)
@@ -92,7 +97,7 @@ def diagnose(runs: Runs, pair: Pair, warmup_updates: int) -> Diagnosis:
         peak_bytes=max(side.peak_bytes for side in sides),
         samples_per_second=sum(batch.samples for batch in batches) / audit.length / seconds,
         tokens_per_second=sum(batch.tokens for batch in batches) / audit.length / seconds or None,
-        mfu=reference.update_flops / seconds / peak if reference.update_flops and peak else None,
+        mfu=possible_mfu(reference.update_flops and peak and reference.update_flops / seconds / peak),
         peak_flops=peak,
         peak_source="datasheet" if listed else "measured",
         noise=timing.noise(pair),

@@ -21,6 +21,8 @@ class Stay(BaseModel):
     in_torch: bool
     callers: str
     seconds: float
+    own: str = ""
+    """The job's own line that led there, where the place is in a library."""
 
 
 class Thread(BaseModel):
@@ -80,6 +82,8 @@ class ModelSite(BaseModel):
     name: str
     blocks: str
     """The path of its list of like layers, if `compile()` acts on each."""
+    more_blocks: list[str] = []
+    """Other lists of the same layers, such as a ResNet's other stages."""
     called: bool = True
     """An update calls the model itself, and not only its parts or methods."""
     parts: list[str] = [""]

@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from outpace.diagnose.finding import Finding
-from outpace.diagnose.recording import Recording, Wait, split
+from outpace.diagnose.recording import Recording, Stay, Wait, split
 
 Found = Iterator[Finding]
 WORTH_SAYING = 0.03
 _LOADING = re.compile(r"batch|load|data|sampl|collate|fetch|(?<!th)read|next|getitem|tokeni|augment", re.IGNORECASE)
+_PASSES = ("forward", "backward", "optimizer")
 _READ_LATER = "If the value is only logged, keep it as a tensor and read it less often."
 _SYNC_ADVICE = {
     "synchronize": "If it is only there for timing, call it less often.",
@@ -43,17 +44,22 @@ def _own_seconds(seen: Recording, seconds: float) -> float:
     return seconds * max(0.0, 1 - sum(thread.seconds for thread in seen.stacks.threads) / seen.update_seconds)
 
 
-def _loading_seconds(seen: Recording) -> dict[str, float]:
-    """Return the time at each line in a DataLoader, or in a function that is named like one and calls no model."""
+def _loading_stays(seen: Recording) -> list[Stay]:
+    """Return the stays in a DataLoader, or in a function that is named like one and calls no model."""
     learning = {operator.place for operator in seen.operators if operator.backward}
-    passes = [stay for stay in seen.stacks.stays if stay.phase in ("forward", "backward", "optimizer")]
-    training = {name for stay in passes for name in stay.callers.split()}
-    seconds: dict[str, float] = defaultdict(float)
-    for stay in seen.stacks.stays:
+    training = {name for stay in seen.stacks.stays if stay.phase in _PASSES for name in stay.callers.split()}
+
+    def is_loading(stay: Stay) -> bool:
         named = any(_LOADING.search(name) for name in set(stay.callers.split()) - training)
-        if stay.phase == "data" or (stay.phase == "between" and named and stay.place not in learning):
-            seconds[stay.place] += _own_seconds(seen, stay.seconds)
-    return seconds
+        return stay.phase == "data" or (stay.phase == "between" and named and stay.place not in learning)
+
+    return list(filter(is_loading, seen.stacks.stays))
+
+
+def _line_to_change(seen: Recording, stay: Stay) -> str:
+    """Return the job's own line, unless that only starts a library's training loop."""
+    runs_the_loop = any(other.own == stay.own and other.phase in _PASSES for other in seen.stacks.stays)
+    return stay.place if runs_the_loop or not stay.own else stay.own
 
 
 def _loader_advice(seen: Recording) -> str:
@@ -67,12 +73,15 @@ def _loader_advice(seen: Recording) -> str:
 
 
 def loading(seen: Recording) -> Found:
-    seconds = _loading_seconds(seen)
+    stays = [(_line_to_change(seen, stay), stay) for stay in _loading_stays(seen)]
+    seconds: dict[str, float] = defaultdict(float)
+    for line, stay in stays:
+        seconds[line] += _own_seconds(seen, stay.seconds)
     share = seen.on_the_host(sum(seconds.values()) / seen.update_seconds)
     if share <= WORTH_SAYING or sum(seconds.values()) <= _HOST_SECONDS:
         return
     place = max(seconds, key=lambda place: seconds[place])
-    if any(stay.place == place and stay.phase == "data" for stay in seen.stacks.stays):
+    if any(line == place and stay.phase == "data" for line, stay in stays):
         title = "Training waits for its data loader"
         advice = _loader_advice(seen)
     else:
@@ -93,7 +102,7 @@ def host_work(seen: Recording) -> Found:
         return  # nothing says which lines run operators
     # The whole time of a compiled model is sampled at the line that calls it.
     phases = ("between", "forward") if seen.is_labelled else ("between",)
-    explained = {wait.place for wait in seen.dataflow.waits} | _loading_seconds(seen).keys()
+    explained = {wait.place for wait in seen.dataflow.waits} | {stay.place for stay in _loading_stays(seen)}
     sampled: dict[str, float] = defaultdict(float)
     for stay in seen.stacks.stays:
         if stay.phase in phases and not stay.in_torch and stay.place not in explained:

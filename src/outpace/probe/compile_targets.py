@@ -33,11 +33,13 @@ class CompileTargets:
 
     def describe(self, model: Any) -> dict[str, Any]:
         """Return the fields of a `ModelSite` that say how to compile this model."""
+        blocks, *more_blocks = self._lists_of_blocks(model)
         return {
             "called": id(model) in self._called,
             "parts": list(self._parts(model, "")),
             "methods": sorted(self._methods.get(id(model), ())),
-            "blocks": self._blocks(model),
+            "blocks": blocks,
+            "more_blocks": more_blocks,
         }
 
     def _parts(self, module: Any, path: str) -> Iterator[str]:
@@ -60,15 +62,19 @@ class CompileTargets:
             for inner in module.modules()
         )
 
-    def _blocks(self, model: Any) -> str:
-        """Return the path of the list of like layers that holds most of the weights."""
-        stacks = {
-            path: sum(p.numel() for p in module.parameters())
+    def _lists_of_blocks(self, model: Any) -> list[str]:
+        """Return the path of the list of like layers with the most weights, then those of the others of their class."""
+        lists = {
+            path: module
             for path, module in model.named_modules()
             if isinstance(module, (torch.nn.ModuleList, torch.nn.Sequential))
-            and len(module) > 1
             and len({type(child) for child in module}) == 1
             and all(id(child) in self._called and self._runs_other_code(child) for child in module)
             and all(part.isidentifier() for part in path.split("."))
         }
-        return max(stacks, key=lambda path: stacks[path], default="")
+        sizes = {path: sum(p.numel() for p in found.parameters()) for path, found in lists.items() if len(found) > 1}
+        if not sizes:
+            return [""]
+        largest = max(sizes, key=lambda path: sizes[path])
+        alike = [path for path, found in lists.items() if type(found[0]) is type(lists[largest][0])]
+        return [largest, *(path for path in alike if path != largest)]

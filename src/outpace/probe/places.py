@@ -84,6 +84,11 @@ class Places:
     def nearest(self, frame: FrameType | None) -> str:
         return next(filter(None, map(self.at, frames(frame))), "")
 
+    def nearest_own(self, frame: FrameType | None) -> str:
+        """Return the innermost place that is in no installed library."""
+        own = (outer for outer in frames(frame) if _PACKAGES not in outer.f_code.co_filename)
+        return next(filter(None, map(self.at, own)), "")
+
     def at(self, frame: FrameType) -> str | None:
         return self.written(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 

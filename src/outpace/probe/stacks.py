@@ -19,7 +19,7 @@ class Stacks:
     def __init__(self, where: places.Places) -> None:
         self._where = where
         self._trainer = threading.get_ident()
-        self._seconds: dict[tuple[str, str, bool, str], float] = defaultdict(float)
+        self._seconds: dict[tuple[str, str, bool, str, str], float] = defaultdict(float)
         self._elsewhere: dict[str, Counter[str]] = defaultdict(Counter)
         self._busy: dict[str, float] = defaultdict(float)
         self._late_seconds = self._compile_seconds = 0.0
@@ -43,7 +43,8 @@ class Stacks:
                 self._compile_seconds += seconds
             elif stack := self._where.of(frame):
                 callers = " ".join(place.rpartition(" ")[2] for place in stack[:4])
-                self._seconds[stack[0], places.phase(frame), places.in_torch(frame), callers] += seconds
+                own = self._where.nearest_own(frame)
+                self._seconds[stack[0], places.phase(frame), places.in_torch(frame), callers, own] += seconds
             self._see_other_threads(running)
 
     def _see_other_threads(self, running: dict[int, Any]) -> None:
@@ -63,8 +64,8 @@ class Stacks:
             for name, seconds in self._busy.items()
         ]
         stays = [
-            {"place": place, "phase": phase, "in_torch": in_torch, "callers": callers, "seconds": seconds}
-            for (place, phase, in_torch, callers), seconds in self._seconds.items()
+            {"place": place, "phase": phase, "in_torch": in_torch, "callers": callers, "own": own, "seconds": seconds}
+            for (place, phase, in_torch, callers, own), seconds in self._seconds.items()
         ]
         return {"stays": stays, "threads": threads, "compile_seconds": self._compile_seconds}
 

@@ -5,13 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from outpace.diagnose.diagnosis import Diagnosis
+from outpace.diagnose.diagnosis import Diagnosis, possible_mfu
 from outpace.diagnose.profile import Profile
 from outpace.journal.records import Change, Cost, Note, Offer, Outcome, Setup, Trial, Usage, label
 from outpace.journal.store import Run
 from outpace.report import profile_text
 from outpace.report.evolution import Evolution
 from outpace.run.place import Holding
+from outpace.search.findings import Conflict
 from outpace.units import count, duration, size
 from outpace.verify.verdict import Check, Verdict
 
@@ -79,7 +80,7 @@ class View:
             "phase_shares": measured.phase_shares[0],
             "samples_per_second": found.samples_per_second * faster,
             "tokens_per_second": found.tokens_per_second and found.tokens_per_second * faster,
-            "mfu": found.mfu and found.mfu * faster,
+            "mfu": possible_mfu(found.mfu and found.mfu * faster),
             "facts": [fact for fact in found.facts if fact[0] not in repeated],
         }
         return found.model_copy(update=figures)
@@ -221,11 +222,7 @@ class View:
             )
             for effect in found.memory
         ]
-        for conflict in found.conflicts:
-            what = ("crashes" if conflict.cause == "broken" else "fails a check") + ", and is banned" * conflict.banned
-            alone = "Bad patch" if next(iter(conflict.settings), "").startswith("patch:") else "Bad value"
-            kind = "Conflict" if len(conflict.settings) > 1 else alone
-            rows.append((kind, f"{label(conflict.settings, ' with ')} {'' if conflict.banned else 'probably '}{what}"))
+        rows += map(self._conflict_row, found.conflicts)
         rows += [
             ("Experience", f"{s.name}: {count(s.trials, 'trial')}, {s.similarity:.0%} alike") for s in found.experience
         ]
@@ -235,6 +232,18 @@ class View:
         else:
             weights += f", experience {found.experience_weight:.2f}"
         return [*rows, ("Advice held", f"{weights} (1 is in full, 0 not at all)")]
+
+    def _conflict_row(self, conflict: Conflict) -> tuple[str, str]:
+        """Say what was seen of the trials with these settings. A crash does not show that a value is bad."""
+        crashes = conflict.cause == "broken"
+        kind = "Conflict" if len(conflict.settings) > 1 else "Crash" if crashes else "Refused"
+        what = "crashes" if crashes else "does not pass the checks"
+        what = f"{what}, and is banned" if conflict.banned else f"probably {what}"
+        failed = (
+            t for t in self.trials if t.fate == conflict.cause and conflict.settings.items() <= t.settings.items()
+        )
+        seen = next((f". Trial {trial.number}: {trial.detail}" for trial in failed if trial.detail), "")
+        return kind, f"{label(conflict.settings, ' with ')} {what}{seen}"
 
     @property
     def before_and_after(self) -> list[tuple[str, str, str]]:
@@ -252,7 +261,8 @@ class View:
             rows.append(("Reserved by the allocator", *map(size, measured.reserved_bytes)))
         if self.baseline and self.baseline.mfu and self.outcome.level != "precision":  # which has another peak
             work = self.baseline.mfu * self.baseline.update_seconds
-            rows.append(("MFU", *(f"{work / seconds:.1%}" for seconds in measured.update_seconds)))
+            if possible_mfu(work / measured.update_seconds[1]):
+                rows.append(("MFU", *(f"{work / seconds:.1%}" for seconds in measured.update_seconds)))
         return [(name, before, after) for name, before, after in rows]
 
     @property

@@ -133,7 +133,7 @@ def _advice(campaign: Campaign, outcome: Outcome) -> list[str]:
     job, options = campaign.menu.job, campaign.menu.options
     peak = outcome.measurement.peak_bytes[0] if outcome.measurement else campaign.diagnosis.peak_bytes
     notes = [note.text for note in campaign.context.run.all("no_profile", Note)]
-    if not campaign.menu.dimensions and not job.settings and not options.restrictions.described:
+    if not (campaign.menu.dimensions or job.settings or job.unreachable or options.restrictions.described):
         notes.append("The job has no setting that Outpace knows. Run `outpace init` and declare some in outpace.yaml.")
     held = [name for name, setting in job.settings.items() if setting.level == "precision"]
     if held and not within("precision", options.allow) and not options.restrictions.allow:

@@ -91,7 +91,9 @@ def _compile_blocks(source: Source, scene: Scene) -> Edits:
     site = _site(scene)
     if site and site.blocks and (statement := _statement(source, site)):
         block = "block" if source.is_free("block") else "compiled_block"
-        yield source.before(statement, f"for {block} in {site.name}.{site.blocks}:\n    {block}.compile()")
+        lists = [f"{site.name}.{path}" for path in sorted([site.blocks, *site.more_blocks])]
+        blocks = f"[*{', *'.join(lists)}]" if site.more_blocks else lists[0]
+        yield source.before(statement, f"for {block} in {blocks}:\n    {block}.compile()")
 
 
 def _compile_function(source: Source, scene: Scene) -> Edits:
