@@ -57,6 +57,7 @@ def test_a_busy_job_without_torch_is_ended(project, monkeypatch):
 @pytest.mark.slow
 def test_torch_without_the_probe_is_ended(project, monkeypatch):
     monkeypatch.setattr(launch, "_SECONDS_TO_START", 1.0)
+    monkeypatch.setattr(launch, "_SECONDS_BETWEEN_LOOKS", 1.0)
     script = f"{sys.executable} -I -c 'import time, torch; time.sleep(999)'"
     error = run_in_a_trial(project, "copy", "bash", "-c", script).as_error(1)
     assert (error.exit_code, "did not load the probe" in error.cause, "-I" in error.next_step) == (3, True, True)

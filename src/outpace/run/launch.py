@@ -77,7 +77,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         self.update = 0
         self._variant = variant
         self._is_explained = False
-        self._examine_at = _SECONDS_TO_START if mode.observe else float("inf")
+        self._is_observed = mode.observe
         self.ranks: list[Rank] = []
         self._notes: dict[str, str] = {}
         self._lost_rank_at: float | None = None
@@ -124,6 +124,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         for rank in self.ranks:
             rank.reply = None
             rank.connection.send(order, **fields)
+        self._examine_at = time.perf_counter() + _SECONDS_TO_START
         watchdog = _Watchdog(self._execution.activity, self._limits.silence_seconds)
         while not self._all_replied():
             if self._limits.interrupted.is_set():
@@ -184,18 +185,21 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             )
         if problem := watchdog.problem(state.output):
             raise self._failure("hung", problem)
-        is_starting = not (self.ranks or self._workspace.has_seen_update)
-        if is_starting and time.perf_counter() - self._started_at > self._examine_at:
+        is_starting = self._is_observed and not (self.ranks or self._workspace.has_seen_update)
+        if is_starting and time.perf_counter() > self._examine_at:
             self._examine_start()
 
     def _examine_start(self) -> None:
         """End a job that will never show an update. Of any other, say once how far it has come."""
-        seconds = time.perf_counter() - self._started_at
-        self._examine_at = seconds + _SECONDS_BETWEEN_LOOKS
-        waited = f"made no update in {duration(seconds)}"
-        if "torch" not in self._notes and self._execution.has_loaded_torch():
-            self._notes["unprobed"] = ""
+        self._examine_at = time.perf_counter() + _SECONDS_BETWEEN_LOOKS
+        waited = f"made no update in {duration(time.perf_counter() - self._started_at)}"
+        if "torch" in self._notes or not self._execution.has_loaded_torch():
+            self._notes.pop("unprobed", None)
+        elif "unprobed" in self._notes:  # at the second look, when the probe's note cannot still be on its way
             raise self._failure("unseen", waited)
+        else:
+            self._notes["unprobed"] = ""
+            return
         if self_contained.never_updates(self._workspace.project, self._variant):
             raise self._failure("unseen", f"{waited}, and its source has none")
         if not self._is_explained:
@@ -203,8 +207,8 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             progress, step = advice.without_update(self._notes)
             limit = duration(self._limits.silence_seconds)
             self._workspace.say(
-                f"the job {waited}: so far {progress}. Outpace waits up to {limit} in case it starts slowly. "
-                f"If that is not the reason, stop it with Ctrl-C. {step}"
+                f"still waiting, for up to {limit}, in case it starts slowly: the job {waited}, and so far {progress}. "
+                f"If you expected an update by now, press Ctrl-C, then: {step[0].lower()}{step[1:]}"
             )
 
     def _updates_done(self) -> int:

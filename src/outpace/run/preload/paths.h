@@ -72,8 +72,10 @@ static bool start_in(int folder, Place *place) {
         read_link(AT_FDCWD, name, place->real);
     }
     if (*place->real != '/') return false;
-    if (is_within(place->real, root, strlen(root))) {
-        memmove(place->real, place->real + strlen(root), strlen(place->real) - strlen(root) + 1);
+    /* A folder that only the scratch tree has was opened there, and is known to the job by its other path. */
+    char *outside = place->real + strlen(root);
+    if (is_within(place->real, root, strlen(root)) && *outside && !S_ISDIR(mode_of(outside))) {
+        memmove(place->real, outside, strlen(outside) + 1);
         place->differs = true;
     }
     if (!place->real[1]) *place->real = '\0';
@@ -87,8 +89,8 @@ static void go_up(char *path) {
 
 /* Whether this link of the copy stands for the original of the same name. */
 static bool stands_for(const char *link, const char *target) {
-    size_t prefix = strlen(project_copy) - strlen(project);
-    return *project_copy && !strncmp(link, project_copy, prefix) && !strcmp(link + prefix, target);
+    size_t length = strlen(project_copy);
+    return length && is_within(link, project_copy, length) && !strcmp(link + length - strlen(project), target);
 }
 
 /* Walks the path as the kernel would, looking at each name in the scratch tree first. */
@@ -97,6 +99,8 @@ static enum state walk(int folder, const char *path, enum follow follow, Place *
     char *real = place->real;
     bool enters_copy = *project_copy;
     int links = 0;
+    /* A program that walks a folder has seen its links in the listing, so they stay links. */
+    bool hides_links = folder == AT_FDCWD || *path == '/';
     if (strlen(path) >= PATH_MAX || (*path != '/' && !start_in(folder, place))) return UNREACHABLE;
     enum state state = ORIGINAL;
     for (char *name = strcpy(rest, path); *(name += strspn(name, "/"));) {
@@ -114,7 +118,7 @@ static enum state walk(int folder, const char *path, enum follow follow, Place *
             strncat(real, after, PATH_MAX - 8);
             return WRITABLE;
         }
-        if (!strcmp(real, root) || (enters_copy && !strcmp(real, project))) {
+        if ((*after && !strcmp(real, root)) || (enters_copy && !strcmp(real, project))) {
             strcpy(real, strcmp(real, root) ? project_copy : "");
             place->differs = true;
             enters_copy = false;
@@ -125,7 +129,7 @@ static enum state walk(int folder, const char *path, enum follow follow, Place *
             place->differs |= stands_for(real, target); /* to the job, `name/` is no link */
             break;
         }
-        if (!*after && follow == SEE_LINK && !stands_for(real, target)) break;
+        if (!*after && follow == SEE_LINK && !(hides_links && stands_for(real, target))) break;
         if (++links > 40 || strlen(target) + strlen(after) >= sizeof rest) return UNREACHABLE;
         if (state == WRITABLE && is_within(real, project_copy, strlen(project_copy))) enters_copy = false;
         place->differs |= follow == SEE_LINK && !*after;
