@@ -18,6 +18,7 @@ from outpace.stages.session import Budget, open_session
 from outpace.verify.case import Runs
 from outpace.verify.evidence import Audit
 from outpace.verify.tolerance import Drift
+from outpace.workloads.training.dossier import Judgement
 from outpace.workloads.training.training import Training
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks/corpus"))
@@ -31,13 +32,14 @@ def judging(project, words, updates=8):
     quiet = types.SimpleNamespace(**dict.fromkeys(("doing", "done", "expect"), lambda *_: None))
     with open_session(project.folder, quiet, Budget(3600), "auto", lambda _: False) as session:
         job, options = Job(command=f"{PYTHON} {words}"), Options(steps=updates)
-        training = Training(session.begin("compare", job, options), job, Variant(job.launch), options)
+        context = session.begin("compare", job, options)
+        training = Training(context, job, Variant(job.launch), options)
 
         def judge(more="", files=None):
             verdict = training.verify(Variant(Command.from_text(f"{job.command} {more}"), files or {}))
             return verdict, {check.name: check for check in verdict.checks}
 
-        judge.training = training
+        judge.training, judge.run = training, context.run
         yield judge
 
 
@@ -72,6 +74,7 @@ def test_a_job_that_chooses_its_own_samples_is_judged_on_the_same_weights(projec
     with judging(project, "bandit.py") as judge:
         verdict, _ = judge("reordered")
         assert verdict.result == "same", verdict.reason
+        assert judge.run.all("judgement", Judgement)[0].dossier.data_follows_weights
         assert judge("reordered wrong")[0].result == "different"
 
 

@@ -23,6 +23,15 @@ def finding(check: Callable[[Case], Finding], case: Case) -> Finding:
     return failed[0] if failed else (passed or found)[-1]
 
 
+def first_to_refuse(case: Case) -> Runs | None:
+    """Return the first set of runs whose tolerances the candidate is outside of."""
+    for each in _cases(case):
+        made = (*_ON_EACH, finalist.resumes) if each.rehearsals else _ON_EACH
+        if any(check(each).status == "fail" for check in made):
+            return each.compared
+    return None
+
+
 def _other_length(case: Case) -> Finding | None:
     for runs in case.comparisons[1:]:
         if (made := runs.candidate.length) != runs.baseline.length:

@@ -12,7 +12,7 @@ from outpace.journal.store import Run
 from outpace.run.mode import Mode
 from outpace.verify import checks, precision, random_stream, steering
 from outpace.verify.case import RULES, Case, Runs, Terms
-from outpace.verify.checks import execution, numerics, workload
+from outpace.verify.checks import comparisons, execution, numerics, workload
 from outpace.verify.evidence import Audit
 from outpace.verify.verdict import Verdict
 from outpace.workloads.training.collector import FREE, Collector
@@ -137,13 +137,18 @@ class Judge:
         if _failed(verdict) & _WITH_TOLERANCES and dossier.real[0] == dossier.real[1]:
             dossier.real = self.audits(candidate)
             verdict = self.recorded(dossier, candidate.key)
-        for found in filter(None, (dossier.lifted, dossier.steered)):
-            if _failed(verdict) & _WITH_TOLERANCES and found.audits[0] == found.audits[1]:
-                found.audits = self.audits(
-                    candidate, self._mode(dossier, found.fixed_random, found.steered, found.lifted)
-                )
-                verdict = self.recorded(dossier, candidate.key)
+        while _failed(verdict) & _WITH_TOLERANCES and (found := self._refusing_unmeasured(dossier)):
+            audits = self.audits(candidate, self._mode(dossier, found.fixed_random, found.steered, found.lifted))
+            if audits == found.audits:
+                break
+            found.audits = audits
+            verdict = self.recorded(dossier, candidate.key)
         return verdict
+
+    def _refusing_unmeasured(self, dossier: Dossier) -> Comparison | None:
+        runs = comparisons.first_to_refuse(self._archive.case(dossier))
+        found = runs and (dossier.lifted if runs.lifted else dossier.steered if runs.steered else None)
+        return found if found and found.audits[0] == found.audits[1] else None
 
     def recorded(self, dossier: Dossier, key: str) -> Verdict:
         verdict = checks.judge(self._archive.case(dossier))
