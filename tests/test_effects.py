@@ -210,3 +210,34 @@ def test_a_flag_with_an_optional_value_is_a_switch(tmp_path):
     )
     built = Menu(tmp_path, job, Options(), []).variant({"compile": True})
     assert (built.command.text(), built.intent.compiling) == ("python t.py --compile", {"compile": True})
+
+
+FUNCTION = """import torch
+
+
+def make(seed, size):
+    return (torch.randn(size, generator=torch.Generator().manual_seed(seed)),)
+
+
+def unused(x):
+    return x + 1
+
+
+def f(x):
+    return x * 2
+"""
+
+
+@pytest.mark.slow
+def test_a_patch_that_a_function_never_runs_is_not_measured(project):
+    project.write("k.py", FUNCTION)
+    project.write("outpace.yaml", "command: k.py:f\neditable: [k.py]\nfunction: {inputs: 'k.py:make'}\n")
+    project.write("../dead.diff", "<<<<<<< SEARCH\n    return x + 1\n=======\n    return 1 + x\n>>>>>>> REPLACE\n")
+    project.write("../live.diff", "<<<<<<< SEARCH\n    return x * 2\n=======\n    return x + x\n>>>>>>> REPLACE\n")
+    assert project.outpace("doctor").code == 0
+    dead, live = (
+        project.outpace("submit", "--patch", f"../{name}.diff", "--json", "--trust-patches").json
+        for name in ("dead", "live")
+    )
+    assert dead["result"] == "failed" and "no line" in dead["verdict"]
+    assert live["result"] == "same"

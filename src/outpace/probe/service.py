@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any
 
-from . import channel, sources
+from . import channel, lines, received, sources
 
 
 def config() -> dict[str, Any]:
@@ -18,12 +18,14 @@ def config() -> dict[str, Any]:
 
 def serve(worker: Any) -> None:
     """An order names one of the worker's methods."""
+    lines.install(config())
     worker.link = link = channel.Channel(config())
     link.send("rank", rank=0, ranks=1, uuid=None, **sources.describe(config()["project"], config()["copy"]))
     link.send("gate", seconds=0.0, held_seconds=0.0, compiles=0)
     while True:
         order = link.receive()
-        link.send("answer", **getattr(worker, order.pop("order"))(**order))
+        name = order.pop("order")
+        link.send("answer", **(received.ORDERS.get(name) or getattr(worker, name))(**order))
 
 
 def load(entry: str) -> Any:

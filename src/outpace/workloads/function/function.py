@@ -30,6 +30,7 @@ from outpace.workloads.function.reference import Reference, fresh_seeds
 from outpace.workloads.function.timing import TimedPair, timed_pair
 from outpace.workloads.rulings import rule
 from outpace.workloads.seam import Confirmation, Screening, Workload
+from outpace.workloads.training import effects
 
 
 class FunctionWork(Workload):
@@ -41,12 +42,14 @@ class FunctionWork(Workload):
             raise OutpaceError("A function is timed on this machine.", "Run Outpace on the node itself.")
 
     @contextlib.contextmanager
-    def _started(self, variant: Variant, deadline: float | None = None) -> Iterator[Launch]:
+    def _started(self, variant: Variant, deadline: float | None = None, watched: bool = False) -> Iterator[Launch]:
         for entry in (" ".join(variant.command.words), self._wanted.inputs):
             file = entry.rpartition(":")[0]
             if not re.fullmatch(r".+\.py:[\w.]+", entry) or not (self._context.workspace.project / file).is_file():
                 raise OutpaceError(f"{entry} does not name a function in a file.", "Write it as `file.py:name`.")
         mode = helpers.in_the_jobs_python(self._wanted.python, "functions")
+        if watched:
+            mode = replace(mode, watched_lines=tuple(variant.intent.lines.values()))
         with helpers.started(self._context, self._job, variant, mode, deadline) as launch:
             helpers.ask(launch, "prepare", inputs=self._wanted.inputs)
             yield launch
@@ -96,12 +99,24 @@ class FunctionWork(Workload):
             update={"terms": case.terms}
         )
 
-    def _pair(self, candidate: Variant, first: bool, deadline: float | None = None) -> TimedPair:
+    def _pair(self, candidate: Variant, first: bool, deadline: float | None = None, watched: bool = False) -> TimedPair:
         reference, started = self._known[0], clock.now()
         order = [replace(self._baseline, sealed=candidate.sealed), candidate][:: -1 if first else 1]
-        with self._started(order[0], deadline) as one, self._started(order[1], deadline) as other:
+        with (
+            self._started(order[0], deadline, watched) as one,
+            self._started(order[1], deadline, watched) as other,
+        ):
             startup = (clock.now() - started) / 2
+            if watched:
+                self._require_effect(one if first else other, candidate)
             return timed_pair([one, other], reference.timed.size, not reference.no_gradients, first, startup)
+
+    def _require_effect(self, launch: Launch, candidate: Variant) -> None:
+        """Call the function once at the timed size, and raise NoEffect for a patch that took no part in that."""
+        reference = self._known[0]
+        helpers.ask(launch, "stock", size=reference.timed.size, seeds=fresh_seeds(1))
+        helpers.ask(launch, "run", gradients=not reference.no_gradients)
+        effects.require_patches(launch, candidate)
 
     def examine(self) -> tuple[Diagnosis, Verdict]:
         case, started = self._case(self._baseline), clock.now()
@@ -145,7 +160,7 @@ class FunctionWork(Workload):
 
     def screen(self, candidate: Variant, lead: float, deadline: float) -> Screening:
         with self._context.spending("trial"):
-            pair = self._pair(candidate, random.random() < 0.5, deadline)
+            pair = self._pair(candidate, random.random() < 0.5, deadline, watched=bool(candidate.files))
         return Screening(timing.pair_speedup(pair), pair.candidate.peak_bytes, looks_same=False)
 
     def verify(self, candidate: Variant) -> Verdict:
