@@ -117,6 +117,13 @@ def test_a_patch_that_crashes_is_reported_with_its_error(run, tmp_path):
     assert report(tmp_path, run).learnt[0] == ("Crash", "patch:compile crashes, and is banned. Trial 9: NameError: m")
 
 
+@pytest.mark.parametrize(("complete", "headline"), [(True, "No gain found"), (False, "No gain confirmed yet")])
+def test_a_gain_that_there_was_no_time_to_confirm_is_not_denied(run, tmp_path, complete, headline):
+    run.put("trial", Trial(number=9, settings={"fast": True}, status="kept", speedup=1.3), "9")
+    run.put("outcome", Outcome(result="same", command="python tiny.py", complete=complete))
+    assert report(tmp_path, run).headline == headline
+
+
 def test_a_small_size_is_not_shown_as_nothing():
     assert [size(number) for number in (12, 36_620, 3 << 20)] == ["12 bytes", "36 KiB", "3 MiB"]
 

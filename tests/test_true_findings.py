@@ -252,6 +252,20 @@ def test_torchs_own_attention_is_not_called_written_out(watch):
     assert "need_weights=False" in findings(watch(HEAD + job))["attention"].advice
 
 
+def test_the_upcast_inside_unfused_attention_is_not_laid_to_the_job(watch):
+    job = """
+        class Attention(Net):
+            def forward(self, x):
+                h = super().forward(super().forward(x.bfloat16()))[None, None]
+                return nn.functional.scaled_dot_product_attention(h, h, h, dropout_p=0.1)
+
+        net = Attention().bfloat16()
+        train(torch.optim.SGD(net.parameters(), lr=0.1), net)
+    """
+    found = findings(watch(HEAD + textwrap.dedent(job)))
+    assert ("falls back" in found["unused_fast_path"].title, "precision" in found) == (True, False)
+
+
 def test_a_function_that_also_trains_is_no_data_loader():
     def title(*callers):
         stays = [Stay(place="a.py:9 step", phase="forward", in_torch=True, callers="train_batch", seconds=0.5)]

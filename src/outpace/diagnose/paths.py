@@ -70,9 +70,12 @@ def compilation(seen: Recording) -> Found:
             )
 
 
+def _unfused_attention(seen: Recording) -> set[str]:
+    return {op.place for op in seen.operators if op.name == "_scaled_dot_product_attention_math"}
+
+
 def kernels(seen: Recording) -> Found:
-    plain = {op.place for op in seen.operators if op.name == "_scaled_dot_product_attention_math"}
-    for place in sorted(plain):
+    for place in sorted(_unfused_attention(seen)):
         yield Finding(
             kind="unused_fast_path",
             title="`scaled_dot_product_attention` falls back to its unfused form",
@@ -106,8 +109,10 @@ def kernels(seen: Recording) -> Found:
 
 def precision(seen: Recording) -> Found:
     """Layers that compute in another format than the rest. Mixed precision keeps small operators in float32."""
-    formats = seen.dataflow.formats
+    upcast_by_torch = _unfused_attention(seen)  # which has a finding of its own
+    formats = [found for found in seen.dataflow.formats if found.place not in upcast_by_torch]
     products = [found for found in formats if found.product]
+    counted = "matrix products" if products else "operators"
     counts: Counter[str] = Counter()
     for found in products or formats:
         counts[found.dtype] += found.count
@@ -120,11 +125,12 @@ def precision(seen: Recording) -> Found:
     for dtype, found_in in odd.items():
         lower, modules = _BITS[dtype] < _BITS.get(usual, 32), list(dict.fromkeys(f.module for f in found_in))
         named = ", ".join(modules[:3]) + " and more" * (len(modules) > 3)
+        verb = "computes" if len(modules) == 1 else "compute"
         places = {(found.module, found.place) for found in found_in}
         seconds = sum(op.seconds for op in seen.operators if (op.module, op.place) in places)
         yield Finding(
             kind="precision",
-            title=f"{named} computes in {dtype}, most {'matrix products' if products else 'operators'} in {usual}",
+            title=f"{named} {verb} in {dtype}, most {counted} in {usual}",
             place=found_in[0].place,
             share=0.0 if lower else seconds / seen.whole_seconds,
             advice="Check that it is meant: it has fewer digits."

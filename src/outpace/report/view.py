@@ -142,6 +142,8 @@ class View:
                 if better
                 else "No worse"
             )
+        if speedup is None and self.is_search and not outcome.complete and any(t.status == "kept" for t in self.trials):
+            return "No gain confirmed yet"
         if speedup is None:
             return "No gain found" if self.is_search else "Same"
         words = {
@@ -280,7 +282,7 @@ class View:
         for purpose in dict.fromkeys(cost.purpose for cost in self.costs):
             costs = [cost for cost in self.costs if cost.purpose == purpose]
             failed = [cost.seconds for cost in costs if cost.failed]
-            lost = f", of which {duration(sum(failed))} in {len(failed)} that failed" if failed else ""
+            lost = f", of which {duration(sum(failed))} in {len(failed)} that failed or were stopped" if failed else ""
             rows.append((f"{purpose.capitalize()} ({len(costs)})", duration(sum(c.seconds for c in costs)) + lost))
         rows.append(("All", duration(sum(cost.seconds for cost in self.costs))))
         for held in self.holdings:
@@ -363,5 +365,8 @@ def diagnosis_rows(found: Diagnosis) -> Rows:
             "Noise",
             f"about {found.noise:.1%} between identical runs; a gain of {found.detectable_gain:.0%} can be shown",
         ),
-        ("Repeats", f"yes, {'bit for bit' if found.repeats == 'bitwise' else 'up to rounding'}, with fixed seeds"),
+        (
+            "Repeats",
+            f"yes, {'bit for bit' if found.repeats == 'bitwise' else 'up to rounding'}, as Outpace seeds and runs it",
+        ),
     ]
