@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -180,6 +181,7 @@ def main() -> None:
     budget = ["--time", f"{args.minutes:g}m"]
     if args.trials is not None:
         budget += ["--trials", str(args.trials)]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     checkouts = args.checkouts.resolve()
     jobs = [known[name] for name in args.names or known]
     try:
