@@ -241,3 +241,18 @@ def test_a_patch_that_a_function_never_runs_is_not_measured(project):
     )
     assert dead["result"] == "failed" and "no line" in dead["verdict"]
     assert live["result"] == "same"
+
+
+def test_a_launchers_flag_is_looked_for_in_the_launchers_arguments():
+    intent = Intent({"x": Setting(flag="--mp", launcher=True, values=["bf16"])}, {"x": "bf16"})
+    assert arrival.received(intent, [seen()], [["accelerate", "launch", "t.py"]]).absent == ["x"]
+    assert not arrival.received(intent, [seen()], [["accelerate", "launch", "--mp", "bf16", "t.py"]]).absent
+
+
+@pytest.mark.parametrize("launcher", [False, True])
+def test_a_flag_of_srun_is_changed_and_not_looked_for_in_the_job(tmp_path, launcher):
+    (tmp_path / "job.sh").write_text("srun --cpus-per-task 2 python t.py\n")
+    setting = Setting(flag="--cpus-per-task", file="job.sh", launcher=launcher, values=[4])
+    built = Menu(tmp_path, Job(command="sbatch job.sh", settings={"x": setting}), Options(), []).variant({"x": 4})
+    assert built.files == {"job.sh": b"srun --cpus-per-task 4 python t.py\n"}
+    assert not arrival.received(built.intent, [seen()], []).absent

@@ -75,6 +75,12 @@ VALUES = [
         "": "bash run.sh --steps <<4|8>>",
         "run.sh": 'A=2\nwhile [ $# -gt 0 ]; do case $1 in --steps) A=$2; shift 2;; esac; done\npython t.py --acc "$A"',
     },
+    {"": SH, "run.sh": 'OUT=$(python t.py --acc <<4|8>>)\necho "$OUT"\n'},
+    {"": SH, "run.sh": "cd . && python t.py 2>/dev/null --acc <<4|8>>\n"},
+    {"": SH, "run.sh": "python t.py \\\n  `# why` \\\n  --acc <<4|8>>\n"},
+    {"": "make go-a", "Makefile": "define go\n\t@python t.py --acc <<4|8>>\nendef\ngo-%:\n\t$(go)\n"},
+    {"": PY, "go.py": RUN + 'if os.system("python t.py --acc %d" % <<4|8>>) != 0:\n    sys.exit(1)\n'},
+    {"": PY, "go.py": 'import subprocess as s\ns.Popen(args=["python", "t.py", "--acc=<<4|8>>"]).wait()\n'},
     {"": "env -u X nice -n 4 bash run.sh", "run.sh": "timeout 400 python t.py --acc <<4|8>>\n"},
     {"": "make train", "Makefile": "A ?= <<4|8>> # why\n\ntrain: data\n\t@python t.py --acc $(A)\ndata:\n\ttrue\n"},
     {"": "make train A=<<4|8>>", "Makefile": "A := 2\ntrain:\n\tpython t.py \\\n\t  --acc ${A}\n"},
@@ -114,6 +120,7 @@ ADDITIONS = [
     {"": PY, "go.py": RUN + 'subprocess.run(["python", "t.py", "--acc", "4"<<|, "--fast">>])\n'},
     {"": PY, "go.py": RUN + 'A = 4\nos.system(f"python t.py --acc {A}<<| --fast>>")\n'},
     {"": "python go.py<<| --fast>>", "go.py": RUN + 'subprocess.run(["python", "t.py", *sys.argv[1:]])\n'},
+    {"": PY, "go.py": RUN + 'os.system("python t.py<<| --fast>> --acc " + str(4))\n'},
 ]
 REMOVALS = [
     {"": SH, "run.sh": "bash in.sh\n", "in.sh": "python t.py --acc 4<< \\\n  --ckpt|>>\necho --ckpt\n"},
@@ -242,7 +249,7 @@ def test_the_line_that_the_probe_saw_is_changed_and_a_derived_value_is_left(tmp_
 @pytest.mark.parametrize(
     ("command", "files", "why"),
     [
-        ("make train", {"Makefile": "%:\n\t./tool $@\n"}, "make takes no flag"),
+        ("make train", {"Makefile": "train:\n\t$(call start,$@)\n"}, "make takes no flag"),
         (SH, {"run.sh": "/opt/start\n"}, "passes no arguments on"),
         (PY, {"go.py": "import cluster\ncluster.submit()\n"}, "passes no arguments on"),
     ],
@@ -250,6 +257,11 @@ def test_the_line_that_the_probe_saw_is_changed_and_a_derived_value_is_left(tmp_
 def test_a_setting_with_no_place_is_not_searched(tmp_path, command, files, why):
     job = discovered(tmp_path, command, files, **BATCHES)
     assert not job.settings and why in job.unreachable["batch_size"]
+
+
+def test_the_script_that_is_run_is_editable_among_many_files(tmp_path):
+    files = {f"m{number}.py": "torch.ones(1)\n" for number in range(30)}
+    assert "t.py" in discovered(tmp_path, "python t.py", files, sources=[*files, "t.py"]).editable
 
 
 def test_a_locked_wrapper_is_not_changed(tmp_path):

@@ -13,6 +13,7 @@ from outpace.verify.received import Received, Scalar
 Answer = Mapping[str, Any]
 """One rank's answer to `question`."""
 Arguments = list[str]
+_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
 
 
 def question(intent: Intent) -> dict[str, list[str]]:
@@ -71,7 +72,7 @@ def stopped_before_the_job(intent: Intent, started: list[Arguments]) -> dict[str
 
 def _changed(intent: Intent) -> Iterator[tuple[str, Setting, Value]]:
     for name, value in intent.choice.items():
-        if (setting := intent.settings.get(name)) and value != setting.current:
+        if (setting := intent.settings.get(name)) and value != setting.current and name not in intent.unseen:
             yield name, setting, value
 
 
@@ -117,16 +118,10 @@ def _is_given(setting: Setting, value: Value, answer: Answer, started: list[Argu
             keys = dict(config_files.leaves(config_files.parse(setting.file, answer["files"][setting.file] or "")))
             return bool(keys.get(setting.key, value) == value)
         return True
-    if any(flags.is_set(words, setting, value) for words in answer["arguments"]):
-        return True
-    if flags.find(answer["arguments"][0], str(setting.flag)) and not setting.launcher:
-        return False
-    # It may be meant for a launcher. One that is not Python, such as srun, shows nothing.
-    return setting.launcher or any(flags.is_set(words, setting, value) for words in started if _launches(words))
-
-
-def _launches(words: Arguments) -> bool:
-    return PurePath(words[0]).name in ("torchrun", "accelerate", "deepspeed") or "--nproc" in " ".join(words)
+    if setting.launcher:  # one that is not written in Python shows nothing
+        launchers = [words for words in started if PurePath(words[0]).name in _LAUNCHERS]
+        return not launchers or any(flags.is_set(words, setting, value, launcher=True) for words in launchers)
+    return any(flags.is_set(words, setting, value) for words in answer["arguments"])
 
 
 def _other_arguments(intent: Intent, arguments: Arguments) -> Arguments:

@@ -4,6 +4,7 @@ Each possible edit is followed through the wrappers again, and is taken only if 
 from it and no other number would change.
 """
 
+import itertools
 import json
 import re
 import shlex
@@ -26,16 +27,14 @@ class NoPlace(ValueError):
 @dataclass(frozen=True)
 class Delivery:
     project: Path
-    route: int
-    """Which of `routes.ends` is the job."""
+    route: routes.Route
     is_locked: Callable[[str], bool]
     changing: Collection[str]
     """The flags of all the settings that change together."""
 
     def call(self, texts: Texts, expected: Value | None = None) -> Call:
         sources = Sources(self.project, texts, None if expected is None else str(expected))
-        calls = routes.ends(sources)
-        return calls[self.route] if self.route < len(calls) else Call((), {}, ())
+        return self.route.among(routes.ends(sources))
 
     def with_variable(self, texts: Texts, setting: Setting, value: Value) -> Texts:
         """Return the texts, the command among them, with a variable changed."""
@@ -98,6 +97,9 @@ class Delivery:
         entry = call.words.index(call.given[shell.entry_index(call.plain)])
         ends = [word for word in call.words[entry if is_last else position :] if word.is_end]
         words = [*ends, after] if is_last else [after, *ends]
+        if is_last and added[0].startswith("--"):  # else before another flag, where the line ends in an expression
+            pairs = itertools.pairwise(call.given[shell.entry_index(call.plain) :])
+            words += [word for word, following in pairs if following.plain.startswith("--")][::-1]
         spans = sorted((span for word in words for span in word.ends), key=lambda span: span.file != COMMAND)
         options = (_inserted(self.project, texts, span, added) for span in self._allowed(spans, setting))
         for option in options:

@@ -5,6 +5,7 @@ import platform
 import re
 from collections.abc import Collection, Iterator
 from importlib import resources
+from pathlib import PurePath
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -47,11 +48,14 @@ def discover(facts: Facts) -> Job:
     settings |= [*_choices(plain, seen), *(_setting(o, o.tries) for o in found if o.tries)]
     searched = {setting.spelling for setting in settings.values()}
     named = [*facts.layout.files(facts.layout.words, (".py",)), *filter(None, [facts.layout.entry])]
-    sources = sorted({*seen.sources, *named})
+    # The script that is run comes first: it makes the model and the optimizer, however little of torch it names.
+    script = PurePath(seen.arguments[0]).name if seen.arguments else ""
+    entries = {*named, *(name for name in seen.sources if PurePath(name).name == script)}
+    sources = sorted({*seen.sources, *named}, key=lambda name: (name not in entries, -_torch_words(facts, name), name))
     job = Job(
         command=facts.layout.command.text(),
         settings=_with_conditions_met(settings, options) | dict(_environment(facts)),
-        editable=sorted(sorted(sources, key=lambda name: -_torch_words(facts, name))[:_MOST_EDITABLE]),
+        editable=sorted(sources[:_MOST_EDITABLE]),
         locked=_locked([o for o in found if (o.passed.get("flag") or o.passed.get("key")) not in searched], facts),
         outputs=outputs.outside_folders(facts),
         resume="--init_from=resume" if options.get("init_from", Option("", None, {})).value == "scratch" else "",

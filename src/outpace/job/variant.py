@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from outpace.errors import OutpaceError
-from outpace.job import config_files, flags, layout, shell
+from outpace.job import config_files, flags, launchers, layout, shell
 from outpace.job.changed_lines import Lines
 from outpace.job.command import Command
 from outpace.job.delivery import Delivery, NoPlace
@@ -17,6 +17,7 @@ from outpace.job.layout import Layout
 from outpace.job.patch import Patch, Texts, patched
 from outpace.job.spec import Choice, Job, Setting, Value
 from outpace.job.wrappers import make, python
+from outpace.job.wrappers.routes import Route
 from outpace.job.wrappers.traced import COMMAND, Call, Sources
 from outpace.redaction import redact
 
@@ -32,6 +33,8 @@ class Intent:
     """For each patch, the lines of which one must run."""
     compiling: dict[str, bool] = field(default_factory=dict)
     """The changes that only ask for compilation, and whether each turns it on."""
+    unseen: frozenset[str] = frozenset()
+    """The settings that are flags of a launcher which the probe does not enter, such as srun."""
     wrappers: tuple[str, ...] = ()
     """The names of the files that stand between the command and the job."""
 
@@ -84,7 +87,7 @@ def build(project: Path, job: Job, choice: Choice, patches: Sequence[Patch] = ()
         writer.write(name, value)
     files: dict[str, bytes | None] = {name: layout.encode(text) for name, text in writer.texts.items()}
     changed = {name: content for name, content in files.items() if content != content_of(project / name)}
-    intent = Intent(job.settings, choice, wrappers=writer.wrappers if choice else ())
+    intent = Intent(job.settings, choice, unseen=frozenset(writer.unseen), wrappers=writer.wrappers if choice else ())
     return Variant(writer.command, changed, intent=intent)
 
 
@@ -106,6 +109,7 @@ class _Writer:
     def __init__(self, project: Path, job: Job, choice: Choice, texts: Texts) -> None:
         self.command = job.launch
         self.texts = texts
+        self.unseen: set[str] = set()
         self._project = project
         self._job = job
         self._flags = [str(job.settings[name].flag) for name in choice if name in job.settings]
@@ -133,12 +137,23 @@ class _Writer:
             if setting.key and setting.file:
                 text = Sources(self._project, self.texts).text(setting.file)
                 self.texts[setting.file] = config_files.with_value(setting.file, text, setting.key, value)
+            elif self._is_an_outer_launchers(setting):
+                self.unseen.add(name)
+                self._write_directly(setting, value)
             elif self._goes_through_wrappers(setting):
                 self._deliver(setting, value)
             else:
                 self._write_directly(setting, value)
         except (OSError, ValueError) as error:
             raise Unwritable(name, setting, str(error)) from None
+
+    def _is_an_outer_launchers(self, setting: Setting) -> bool:
+        """Return whether the flag stands before the job's script, and not as one of a launcher written in Python."""
+        statement = self._layout.statement if setting.file in (None, self._layout.script) else None
+        words = statement.words if statement and setting.file else list(self.command.words)
+        indexes = flags.find(words, str(setting.flag), setting.launcher) if setting.flag else []
+        last = launchers.prefix_of(words).length if setting.launcher else shell.entry_index(words)
+        return bool(indexes) and max(indexes) < last
 
     def _goes_through_wrappers(self, setting: Setting) -> bool:
         call, words = self._call, list(self.command.words)
@@ -155,7 +170,9 @@ class _Writer:
 
     def _deliver(self, setting: Setting, value: Value) -> None:
         assert self._route is not None
-        delivery = Delivery(self._project, self._route, self._job.locked.holds, self._flags)
+        delivery = Delivery(
+            self._project, Route.to(self._layout.calls, self._route), self._job.locked.holds, self._flags
+        )
         write = delivery.with_variable if setting.env else delivery.with_flag
         try:
             self.texts = write(self.texts | {COMMAND: self.command.text()}, setting, value)

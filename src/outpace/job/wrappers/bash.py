@@ -97,6 +97,8 @@ class _Shell:
         name = script.spelling(node.child_by_field_name("name"))
         value = node.child_by_field_name("value")
         old = self._scope.variables.get(name)
+        if value:  # as in `LOG=$(python train.py)`
+            self._visit(script, value)
         appends = any(child.type == "+=" for child in node.children)
         if value and value.type == "array":
             elements = [child for child in value.named_children if child.type != "comment"]
@@ -123,6 +125,13 @@ class _Shell:
     def _command(self, script: Script, node: Node) -> None:
         scope = self._scope
         nodes = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
+        # In `> log --a 1`, the parser takes all three words for the destination.
+        holder = node
+        while holder.parent and holder.parent.type in ("list", "pipeline") and not holder.next_named_sibling:
+            holder = holder.parent
+        holder = holder.parent if holder.parent and holder.parent.type == "redirected_statement" else holder
+        redirects = [child for child in holder.named_children if child.type == "file_redirect"]
+        nodes += [word for redirect in redirects for word in redirect.children_by_field_name("destination")[1:]]
         words = [word for child in nodes for word in script.words(child, scope)]
         call = replace(self._call, words=tuple(words), launchers=())
         if not call.given:

@@ -1,6 +1,7 @@
 """Expands the words of a shell script as bash would, as far as that needs nothing to be run."""
 
 import operator
+import re
 from dataclasses import dataclass, field, replace
 
 import tree_sitter
@@ -45,7 +46,9 @@ class Script:
         self._text = text
         # One byte for each character, so that the parser's offsets are the text's.
         letters = (c.letter if c.letter.isascii() and c.letter != UNKNOWN else "x" for c in text)
-        self.root = tree_sitter.Parser(_BASH).parse("".join(letters).replace("\r", " ").encode()).root_node
+        # The parser does not see the end of a comment in backticks, which is how one goes between arguments.
+        source = re.sub(r"`#[^`\n]*`|\r", lambda found: " " * len(found[0]), "".join(letters))
+        self.root = tree_sitter.Parser(_BASH).parse(source.encode()).root_node
 
     def raw(self, node: Node) -> Text:
         return self._text[node.start_byte : node.end_byte]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import PurePath
 
 from outpace.job.command import ASSIGNMENT
@@ -13,6 +14,7 @@ _LINE = re.compile(r"(?:\\\r?\n|[^\r\n])+")
 _VARIABLE = re.compile(r"\s*((?:(?:export|override)\s+)*)([\w.-]+)\s*(\?=|\+=|:{0,3}=|!=)[ \t]*(.*?)\s*(?:#.*)?", re.S)
 _RULE = re.compile(r"([^\s:=#][^:=#]*)::?(?!=)\s*(.*)", re.S)
 _REFERENCE = re.compile(r"\$(?:\$|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|\{[^{}]*\}|.)")
+_END_OF_DEFINITION = re.compile(r"^\s*endef\b", re.MULTILINE)
 _VALUED = ("-f", "--file", "--makefile", "-C", "--directory", "-I", "-o", "-W")
 _MOST_DEPTH = 20
 
@@ -56,6 +58,10 @@ def calls(call: Call, sources: Sources) -> list[Call] | None:
     return [found for goal in goals for found in makefile.calls(goal)]
 
 
+def _without_prefixes(line: Text) -> Text:
+    return line[len(line) - len(plain(line).lstrip("\t\r\n @-+")) :]
+
+
 class _Makefile:
     def __init__(self, call: Call, sources: Sources, given: dict[str, Text]) -> None:
         self.rules: dict[str, _Rule] = {}
@@ -74,13 +80,19 @@ class _Makefile:
     def read(self, name: str) -> None:
         self._call = self._call.inside(name)
         text = self._sources.traced(name)
+        letters = plain(text)
         current: list[_Rule] = []
-        for found in _LINE.finditer(plain(text)):
+        position = 0
+        while found := _LINE.search(letters, position):
+            position = found.end()
             line = text[found.start() + found[0].startswith("\ufeff") : found.end()]
             keyword, *rest = plain(line).partition("#")[0].split() or [""]
             if found[0].startswith("\t") and current:
                 for rule in current:
-                    rule.recipe.append(line[len(found[0]) - len(found[0].lstrip("\t @-+")) :])
+                    rule.recipe.append(line)
+            elif keyword == "define" and rest and (end := _END_OF_DEFINITION.search(letters, position)):
+                self._variables[rest[0]] = text[position : end.start()]
+                position = end.end()
             elif _VARIABLE.fullmatch(plain(line)):
                 self._assign(line)
             elif keyword in ("ifeq", "ifneq", "ifdef", "ifndef", "endif"):
@@ -99,7 +111,8 @@ class _Makefile:
         return self._expanded(self._variables.get(name, ()), depth + 1)
 
     def calls(self, target: str) -> list[Call]:
-        rule = self.rules.get(target)
+        patterns = (name for name in self.rules if "%" in name and fnmatchcase(target, name.replace("%", "?*")))
+        rule = self.rules.get(target if target in self.rules else next(patterns, ""))
         if rule is None or target in self._made:
             return []
         self._made.add(target)
@@ -107,9 +120,10 @@ class _Makefile:
         for line in rule.assignments:
             self._assign(line)
         found = [call for name in rule.prerequisites for call in self.calls(name)]
-        variables = {name: self.value(name) for name in self._variables if self._exports_all or name in self._exported}
+        names = self._variables if rule.recipe else ()
+        variables = {name: self.value(name) for name in names if self._exports_all or name in self._exported}
         call = replace(self._call, variables=variables, options=self._call.options | {*self._variables})
-        lines = [self._expanded(line, 0) for line in rule.recipe]
+        lines = [_without_prefixes(self._expanded(line, 0)) for line in rule.recipe]
         for script in [tuple(c for line in lines for c in line + made("\n"))] if ".ONESHELL" in self.rules else lines:
             found += bash.run(script, call, self._sources, [])
         self._variables = outer

@@ -12,7 +12,7 @@ from outpace.job.wrappers.python_values import Evaluator, Value
 from outpace.job.wrappers.traced import Call, Sources, Word, assignment, made, plain
 
 _STARTS_PROCESSES = re.compile(r"\bsubprocess\b|\b(system|popen|exec[lv]p?e?)\(|\bsys\.argv\s*(\[:\]\s*)?=")
-_STARTS = re.compile(r"(subprocess\.|sp\.)?(run|call|check_call|check_output|Popen)|(os\.)?(system|popen|exec[lv]p?e?)")
+_STARTS = re.compile(r"(\w+\.)?(run|call|check_call|check_output|Popen|system|popen|exec[lv]p?e?)")
 _MOST_DEPTH = 4
 
 
@@ -89,8 +89,8 @@ class _Script:
                     for _ in self._values.each(statement.target, statement.iter):
                         self.run(statement.body, in_branch)
                 case _:
-                    for item in getattr(statement, "items", []):
-                        self._value(item.context_expr, statement)
+                    for header in [*getattr(statement, "items", []), getattr(statement, "test", ast.Pass())]:
+                        self._do_inner_calls(header, statement)
                     branches = isinstance(statement, ast.If) and "__name__" not in ast.unparse(statement.test)
                     body = [*getattr(statement, "body", []), *getattr(statement, "orelse", [])]
                     result = self.run(body, in_branch or branches) or result
@@ -104,15 +104,14 @@ class _Script:
 
     def _value(self, node: ast.expr, statement: ast.stmt) -> Value:
         """Return its value, after doing what the calls in it do."""
-        if isinstance(node, ast.Attribute):  # as in `run(...).returncode`
-            self._value(node.value, statement)
         if not isinstance(node, ast.Call):
+            self._do_inner_calls(node, statement)
             return self._values.value(node)
         spelling = ast.unparse(node.func)
         method = spelling.rpartition(".")[2]
         if spelling in self._functions:
             return self._enter(self._functions[spelling], node, statement) or self._values.value(node)
-        if _STARTS.fullmatch(spelling) and node.args:
+        if _STARTS.fullmatch(spelling):
             self._start(node, method, statement)
         elif method == "add_argument":
             self._add_option(node)
@@ -120,9 +119,18 @@ class _Script:
             return self._parsed
         elif isinstance(node.func, ast.Attribute):
             self._change(self._value(node.func.value, statement), node, statement)
-        for argument in node.args if method in ("exit", "SystemExit") else ():
-            self._value(argument, statement)
+        for argument in () if _STARTS.fullmatch(spelling) else node.args:
+            self._do_inner_calls(argument, statement)
         return self._values.value(node)
+
+    def _do_inner_calls(self, node: ast.AST, statement: ast.stmt) -> None:
+        """As in `run(...).returncode`, `sys.exit(main())` or a comprehension."""
+        spelling = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+        if isinstance(node, ast.Call) and (spelling in self._functions or _STARTS.fullmatch(spelling)):
+            self._value(node, statement)
+        else:
+            for child in ast.iter_child_nodes(node):
+                self._do_inner_calls(child, statement)
 
     def _enter(self, function: ast.FunctionDef, call: ast.Call, statement: ast.stmt) -> Value | None:
         if self._depth >= _MOST_DEPTH or len(self._entered) > 200:
@@ -187,10 +195,10 @@ class _Script:
                 self._parsed[destination] = words.pop(index).text
 
     def _start(self, node: ast.Call, method: str, statement: ast.stmt) -> None:
-        arguments = list(node.args)
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg == "args")]
         given = next((keyword.value for keyword in node.keywords if keyword.arg == "env"), None)
         if method.startswith("exec"):
-            given = arguments.pop() if method.endswith("e") else None
+            given = arguments.pop() if arguments and method.endswith("e") else None
             arguments = [ast.List(arguments[1:])] if method.startswith("execl") else arguments[1:]
         variables = self._values.value(given) if given else None
         variables = variables if isinstance(variables, dict) else self._values.names["os.environ"]
@@ -201,7 +209,7 @@ class _Script:
         command = self._value(arguments[0], statement) if arguments else None
         if isinstance(command, list):
             self._add_call(command, call, statement)
-        elif isinstance(command, tuple):
+        elif isinstance(command, tuple) and plain(command) != "$":
             self.calls += bash.run(command, call, self._sources, [])
 
     def _add_call(self, words: list[Word], call: Call, statement: ast.stmt) -> None:

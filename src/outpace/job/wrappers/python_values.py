@@ -74,6 +74,9 @@ class Evaluator:
                 return self._entry(self.value(node.value), node.attr, node)
             case ast.Subscript():
                 return self._subscript(node)
+            case ast.BinOp(op=ast.Mod(), left=ast.Constant(value=str())):
+                arguments = node.right.elts if isinstance(node.right, ast.Tuple) else [node.right]
+                return self._with_fields(self.text(node.left), r"%()[\d.]*[a-z]", arguments, {})
             case ast.BinOp():
                 return self.combined(self.value(node.left), node.op, self.value(node.right), node)
             case ast.IfExp():
@@ -136,15 +139,18 @@ class Evaluator:
         if name in ("join", "with_name") and node.args:
             return made(UNKNOWN + "/") + self.text(node.args[-1])
         if name == "format" and isinstance(owner, tuple):
-            return self._with_fields(owner, node)
+            named = {keyword.arg: keyword.value for keyword in node.keywords}
+            return self._with_fields(owner, r"\{(\w*)[^{}]*\}", node.args, named)
         return self._unknown(node)
 
-    def _with_fields(self, template: Text, node: ast.Call) -> Text:
-        named = {keyword.arg: keyword.value for keyword in node.keywords}
-        fields = list(re.finditer(r"\{(\w*)[^{}]*\}", plain(template)))
+    def _with_fields(
+        self, template: Text, field: str, given: list[ast.expr], named: dict[str | None, ast.expr]
+    ) -> Text:
+        """Fill in a format string. The pattern `field` captures a field's name or number."""
+        fields = list(re.finditer(field, plain(template)))
         for number, found in reversed(list(enumerate(fields))):
             index = int(found[1]) if found[1].isdecimal() else number
-            argument = named.get(found[1]) or (node.args[index] if index < len(node.args) else None)
+            argument = named.get(found[1]) or (given[index] if index < len(given) else None)
             value = used_at(self.text(argument), self.span(argument)) if argument else made(UNKNOWN)
             template = template[: found.start()] + value + template[found.end() :]
         return template

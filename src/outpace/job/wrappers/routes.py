@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from outpace.job import launchers, shell
@@ -16,6 +16,30 @@ _MOST_DEPTH = 8
 _MOST_CALLS = 2000
 _NO_JOBS = ("echo", "printf", "cp", "mv", "ls", "cat", "test", "chmod", "rm", "git", "pip", "grep", "sed", "which")
 _DISTRIBUTED = re.compile(r"torchrun|torch\.distributed|accelerate|deepspeed|mpirun")
+
+
+@dataclass(frozen=True)
+class Route:
+    """Finds the same call again after an edit, which may add or remove calls of other programs."""
+
+    files: tuple[str, ...]
+    program: str
+    number: int
+    """How many earlier calls run the same program through the same files."""
+
+    @classmethod
+    def to(cls, calls: Sequence[Call], index: int) -> "Route":
+        identity = _identity(calls[index])
+        return cls(*identity, sum(_identity(call) == identity for call in calls[:index]))
+
+    def among(self, calls: Sequence[Call]) -> Call:
+        """Return a call without words if an edit has broken the wrapper."""
+        alike = [call for call in calls if _identity(call) == (self.files, self.program)]
+        return alike[self.number] if self.number < len(alike) else Call((), {}, ())
+
+
+def _identity(call: Call) -> tuple[tuple[str, ...], str]:
+    return call.files, call.plain[shell.entry_index(call.plain)]
 
 
 def ends(sources: Sources) -> list[Call]:
@@ -72,8 +96,8 @@ def line_of(call: Call, sources: Sources) -> int:
 
 def _is_launch(call: Call, file: str | None) -> bool:
     words = call.plain
-    is_aside = words[0] in _NO_JOBS or words[1:2] == ["-c"] or words[1:3] in (["-m", "pip"], ["-m", "venv"])
-    return not is_aside and (file is not None or words[0] == "-m" or shell.launches(words))
+    is_aside = words[0] in _NO_JOBS or words[1:2] in (["-c"], ["-"]) or words[1:3] in (["-m", "pip"], ["-m", "venv"])
+    return not is_aside and (file is not None or (len(words) > 1 and (words[0] == "-m" or shell.launches(words))))
 
 
 def _followed(call: Call, sources: Sources, depth: int) -> Iterator[Call]:
