@@ -1,14 +1,16 @@
 """Stage 5: hand over exactly what was measured, or take it back."""
 
+import contextlib
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from outpace.errors import OutpaceError
 from outpace.files import write_whole
-from outpace.job import git, variant
+from outpace.job import git, layout, variant
 from outpace.journal.records import Outcome, Setup
 from outpace.journal.store import STATE, Journal
+from outpace.patches import replies
 from outpace.stages.menu import Menu
 from outpace.stages.session import require_unchanged
 
@@ -41,9 +43,7 @@ def apply(project: Path, journal: Journal, branch: str | None) -> Applied:
     if earlier and earlier.run == run.id and not (branch or earlier.applied.branch):
         undo(project)  # then every file is in one known state, however far the last apply came
     require_unchanged(project, setup)
-    files = {name: content or b"" for name, content in Menu.of(project, run).variant(outcome.choice).files.items()}
-    if {name: variant.sha256(content) for name, content in files.items()} != outcome.files:
-        raise OutpaceError("The patch is no longer the one that was measured.", "Run `outpace optimize` again.")
+    files = _measured_files(Menu.of(project, run), outcome)
     applied = Applied(command=outcome.command, files=sorted(files), branch=branch)
     receipt = _Receipt(run=run.id, applied=applied, original_command=setup.job.launch.text())
     if branch:
@@ -61,6 +61,24 @@ def apply(project: Path, journal: Journal, branch: str | None) -> Applied:
         for name, content in files.items():
             write_whole(project / name, content)
     return applied
+
+
+def _measured_files(menu: Menu, outcome: Outcome) -> dict[str, bytes]:
+    """Return the winner's files. Another release may have written a setting elsewhere, which its diff still shows."""
+
+    def from_the_choice() -> dict[str, bytes]:
+        return {name: content or b"" for name, content in menu.variant(outcome.choice).files.items()}
+
+    def from_the_diff() -> dict[str, bytes]:
+        texts = replies.applied(outcome.patch, {name: layout.read_text(menu.project / name) for name in outcome.files})
+        return {name: layout.encode(text) for name, text in texts.items()}
+
+    for build in (from_the_choice, from_the_diff if outcome.files else dict):
+        with contextlib.suppress(variant.Unwritable, replies.Refused):
+            files = build()
+            if {name: variant.sha256(content) for name, content in files.items()} == outcome.files:
+                return files
+    raise OutpaceError("The patch is no longer the one that was measured.", "Run `outpace optimize` again.")
 
 
 def undo(project: Path) -> Applied:
