@@ -22,7 +22,8 @@ def _codes(tensor: Any) -> Any:
     """Return the largest inner tensor of a wrapper subclass, if that one is packed."""
     inner = tensor
     while hasattr(inner, "__tensor_flatten__"):
-        inner = max((getattr(inner, name) for name in inner.__tensor_flatten__()[0]), key=lambda part: part.numel())
+        parts = [getattr(inner, name) for name in inner.__tensor_flatten__()[0]]
+        inner = max(filter(torch.is_tensor, parts), key=lambda part: part.numel())  # a DTensor lists its mesh too
     return inner if inner is not tensor and is_packed(inner) else None
 
 

@@ -22,6 +22,11 @@ def _arithmetic(audit: Audit) -> set[str]:
     return found
 
 
+def halves(audit: Audit) -> list[str]:
+    """Return the uses of 16-bit formats."""
+    return sorted(entry for entry in _arithmetic(audit) if entry.split()[0] in ("float16", "bfloat16"))
+
+
 def _quantised(audit: Audit) -> set[str]:
     return {name for rank in audit.ranks for name in rank.quantised}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from outpace.verify.case import Runs
+from outpace.verify.case import RULES, Runs
 from outpace.verify.evidence import Array, Rank, Sample, unpack
 
 # A 16-projection distance is a chi variable: the ratio of two exceeds 5 about once in 40 million.
@@ -157,7 +157,7 @@ def sample_errors(first: list[Sample], second: list[Sample]) -> Array | None:
     return errors
 
 
-def first_sample_departure(first: list[Sample], second: list[Sample], runs: Runs) -> int | None:
+def first_sample_departure(first: list[Sample], second: list[Sample], runs: Runs, rules: int = RULES) -> int | None:
     """The first update at which two runs' light fingerprints differ by more than rounding explains."""
     errors = sample_errors(first, second)
     measured = sample_errors([*runs.baseline.ranks[0].updates], [*runs.perturbed.ranks[0].updates])
@@ -166,6 +166,7 @@ def first_sample_departure(first: list[Sample], second: list[Sample], runs: Runs
     length = min(len(errors), len(measured))
     allowed = FACTOR * np.maximum(envelope(measured), runs.unit)[:length]
     # Pretrained 16-bit models can drift so fast that this would allow anything. At first the weights are the same.
-    allowed[:1, 0] = np.minimum(allowed[:1, 0], _MOST_AT_FIRST)
+    if rules > 1:
+        allowed[:1, 0] = np.minimum(allowed[:1, 0], _MOST_AT_FIRST)
     departed = ~(errors[:length] <= allowed).all(axis=1)
     return int(departed.argmax()) + 1 if departed.any() else None

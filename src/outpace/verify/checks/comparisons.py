@@ -6,6 +6,7 @@ from dataclasses import replace
 from outpace.units import count
 from outpace.verify.case import Case, Runs
 from outpace.verify.checks import finalist, numerics, workload
+from outpace.verify.evidence import Rehearsal
 from outpace.verify.verdict import Finding
 
 _ON_EACH = (workload.work, workload.data, numerics.loss, numerics.gradients, numerics.weights, finalist.evaluation)
@@ -42,14 +43,37 @@ def _other_length(case: Case) -> Finding | None:
 
 def _cases(case: Case) -> list[Case]:
     cases = []
+    unused = case.rehearsals
     for runs in case.comparisons:
-        # Once rounding has flipped one of the model's choices, two honest runs have nothing more in common.
-        parts = case.data_follows_weights and runs is not case.comparisons[-1]
-        shared = _updates_with_the_same_samples(replace(case, chosen=runs, rehearsals=None)) if parts else None
+        is_last = runs is case.comparisons[-1]
+        shared = _updates_before_they_part(case, runs) if case.data_follows_weights and not is_last else None
+        rehearsals = None
+        if shared is None and runs is case.rehearsed:
+            rehearsals, unused = unused, None
+        elif is_last and unused:
+            rehearsals = unused[0], _without_results(unused[1])
         if shared != 0:
-            rehearsals = case.rehearsals if runs is case.rehearsed and shared is None else None
             cases.append(replace(case, chosen=runs if shared is None else runs.first(shared), rehearsals=rehearsals))
     return cases
+
+
+def _without_results(rehearsal: Rehearsal) -> Rehearsal:
+    """A model that chose other samples gives other results. Whether it evaluates, saves or fails still counts."""
+    copy = rehearsal.model_copy(deep=True)
+    for batch in copy.early.all_batches():
+        batch.evaluations = []
+    return copy
+
+
+def _updates_before_they_part(case: Case, runs: Runs) -> int | None:
+    """Once rounding has flipped one of the model's choices, two honest runs have nothing more in common.
+
+    Return None if the sides do not part, or if rounding does not make the baseline part from itself.
+    """
+    rounded = replace(runs, perturbed=runs.baseline, candidate=runs.perturbed)
+    if _updates_with_the_same_samples(replace(case, chosen=rounded, rehearsals=None)) is None:
+        return None
+    return _updates_with_the_same_samples(replace(case, chosen=runs, rehearsals=None))
 
 
 def _updates_with_the_same_samples(case: Case) -> int | None:

@@ -86,9 +86,9 @@ def _compare(case: Case, table: tolerance.Table, noun: str) -> Finding:
     if not len(allowed):
         return Finding("unchecked", f"every {noun} of the baseline is zero")
     tensors = count(len(drifts[0].names), "tensor")
-    if case.rules > 1 and not any(drift.error.any() for drift in drifts):
-        return Finding("pass", f"identical at every update, over {tensors}{runs.conditions}")
     limits = "".join(f"; {limit}" for limit in case.limits)
+    if case.rules > 1 and not any(drift.error.any() for drift in drifts):
+        return Finding("pass", f"identical at every update, over {tensors}{runs.conditions}{limits}")
     if allowed.min() >= 1:
         return Finding("unchecked", f"rounding alone moves the baseline too far to show a wrong {noun}{limits}")
     return Finding(

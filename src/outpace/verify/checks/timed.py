@@ -50,7 +50,7 @@ def reproduces(case: Case) -> Finding:
         for pair in case.pairs:
             audited = audit.samples_by_process or [[*rank.updates] for rank in audit.ranks]
             for known, samples in zip(audited, getattr(pair, side).samples, strict=True):
-                if number := first_sample_departure(known, samples, runs):
+                if number := first_sample_departure(known, samples, runs, case.rules):
                     detail = f"from update {number}, the {side} computes other values when timed than when audited"
                     return Finding("fail", detail, number)
     if case.data_follows_weights and (less := _less_work(runs)):

@@ -16,6 +16,7 @@ from outpace.run.mode import Mode
 from outpace.run.place import Place
 from outpace.units import parse_seconds
 from outpace.verify import timing
+from outpace.verify.case import RULES
 from outpace.verify.evidence import Audit, Machine, Pair, Tests, Timed
 from outpace.workloads.context import Context
 from outpace.workloads.pairing import candidate_goes_first
@@ -67,7 +68,7 @@ class Collector:
             return plan
 
         plan = self.archive.read(self._once("plan", "", "audit", "auditing the baseline", launch), Plan)
-        machine = self._context.run.require("audit", Audit, _key(self._baseline, FREE)).machine
+        machine = self.archive.read(self._audit(self._baseline, FREE, plan), Audit).machine
         assert machine is not None
         self._context.use_machine(machine)
         return plan
@@ -93,8 +94,9 @@ class Collector:
 
     def audit(self, variant: Variant, mode: Mode = FREE, profile: bool = False, repeat: bool = False) -> Exhibit:
         """Return the audit that was made in this mode, or with `repeat` a second one."""
-        plan = self.plan
+        return self._audit(variant, mode, self.plan, profile, repeat)
 
+    def _audit(self, variant: Variant, mode: Mode, plan: Plan, profile: bool = False, repeat: bool = False) -> Exhibit:
         def launch() -> Audit:
             try:
                 return audits.audit(self._place, variant, self._limits, mode, plan, profile)
@@ -226,7 +228,8 @@ def _how(mode: Mode) -> str:
 
 
 def _key(variant: Variant, mode: Mode) -> str:
-    parts = [variant.key, f"{mode.perturbation:g}", "fixed" if mode.fixed_random else "real"]
+    """Each version of the rules has audits of its own, since an earlier one recorded less."""
+    parts = [variant.key, f"rules {RULES}", f"{mode.perturbation:g}", "fixed" if mode.fixed_random else "real"]
     if mode.steering:
         parts.append("steered " + sha256(repr(mode.steering).encode())[:8])
     if mode.lifted:

@@ -95,7 +95,7 @@ class Judge:
         mode = self._mode(dossier, mode.fixed_random, steered=bool(mode.steering), lifted=True)
         audits = self._unmeasured(candidate, mode)
         for name, exhibit in (("baseline", audits[0]), ("candidate", audits[2])):
-            if problem := self._problem(exhibit):
+            if problem := self._problem(exhibit, lifted=True):
                 hidden = "an error as small as the job's own rounding would pass"
                 dossier.limits.append(f"{hidden}, since in float32 the {name} {problem}")
                 return None
@@ -112,8 +112,10 @@ class Judge:
                 reference = dossier.lifted.audits[0]
         return _comparison((ours, reference, theirs), mode)
 
-    def _problem(self, exhibit: Exhibit) -> str | None:
+    def _problem(self, exhibit: Exhibit, lifted: bool = False) -> str | None:
         audit = self._read(exhibit)
+        if lifted and precision.halves(audit):
+            return f"still uses {', '.join(precision.halves(audit))}"
         return audit.failure or (execution.first_non_finite(audit) and "computes values that are not finite")
 
     def _mode(self, dossier: Dossier, fixed_random: bool, steered: bool = True, lifted: bool = False) -> Mode:
@@ -137,7 +139,7 @@ class Judge:
         if _failed(verdict) & _WITH_TOLERANCES and dossier.real[0] == dossier.real[1]:
             dossier.real = self.audits(candidate)
             verdict = self.recorded(dossier, candidate.key)
-        while _failed(verdict) & _WITH_TOLERANCES and (found := self._refusing_unmeasured(dossier)):
+        while _failed(verdict) & _WITH_TOLERANCES and (found := self._refusing_unmeasured(dossier, verdict)):
             audits = self.audits(candidate, self._mode(dossier, found.fixed_random, found.steered, found.lifted))
             if audits == found.audits:
                 break
@@ -145,10 +147,17 @@ class Judge:
             verdict = self.recorded(dossier, candidate.key)
         return verdict
 
-    def _refusing_unmeasured(self, dossier: Dossier) -> Comparison | None:
+    def _refusing_unmeasured(self, dossier: Dossier, verdict: Verdict) -> Comparison | None:
         runs = comparisons.first_to_refuse(self._archive.case(dossier))
-        found = runs and (dossier.lifted if runs.lifted else dossier.steered if runs.steered else None)
-        return found if found and found.audits[0] == found.audits[1] else None
+        if runs is None:
+            return None
+        found = dossier.lifted if runs.lifted else dossier.steered if runs.steered else None
+        if found is None or found.audits[0] == found.audits[1]:
+            return found
+        # The lifted baseline shows how the passes round, but not how the optimizer does or a choice flips.
+        is_lifted = dossier.lifted and found.audits[1] == dossier.lifted.audits[0]
+        in_the_passes = _failed(verdict) & {"loss", "gradients"} and not _failed(verdict) & {"weights", "data"}
+        return found if is_lifted and not in_the_passes else None
 
     def recorded(self, dossier: Dossier, key: str) -> Verdict:
         verdict = checks.judge(self._archive.case(dossier))
