@@ -19,7 +19,9 @@ launchers: .venv/launchers/.installed
 	rm -rf .venv/launchers
 	$(PYTHON) -m venv .venv/launchers/pypi
 	.venv/launchers/pypi/bin/pip install --quiet uv poetry
-	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/launchers/conda" --channel conda-forge conda pixi
+	if command -v micromamba >/dev/null; \
+	then micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/launchers/conda" --channel conda-forge conda pixi; \
+	else echo "micromamba is not on PATH, so the tests of conda, micromamba and pixi will be skipped"; fi
 	touch $@
 
 demo: setup

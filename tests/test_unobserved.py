@@ -38,6 +38,9 @@ from outpace.run.workspace import open_workspace
         ("python job.py python helper.py", "import package", False),
         ("python job.py -- run helper.py", "import package", False),
         ("uv run train", "", False),
+        ("python -m torch.distributed.run --nproc-per-node 8 job.py", "import package", False),
+        ("python -m cProfile job.py", "import package", False),
+        ("python job.py", "from torch.distributed import run; run.main()", False),
     ],
 )
 def test_only_a_job_whose_whole_source_is_known_is_said_never_to_update(project, command, source, never):
@@ -113,3 +116,12 @@ def test_a_programming_error_is_not_read_as_a_refused_setting(error):
     output = f'Traceback (most recent call last):\n  File "a.py", line 1, in run\n    dlrm.compile()\n{error}'
     assert triage.read(output).cause == "unknown"
     assert LaunchFailed("crashed", "exited with status 1", output).summary.endswith(error)
+
+
+@pytest.mark.slow
+def test_a_slow_import_of_torch_is_waited_for(project, monkeypatch):
+    monkeypatch.setattr(launch, "_SECONDS_TO_START", 0.0)
+    monkeypatch.setattr(launch, "_SECONDS_BETWEEN_LOOKS", 0.1)
+    slow = "sys.addaudithook(lambda event, args: event == 'import' and args[0] == 'torch.hub' and time.sleep(2))"
+    ended = run_in_a_trial(project, "copy", sys.executable, "-c", f"import subprocess, sys, time; {slow}; import torch")
+    assert ended.cause == "ended"

@@ -35,7 +35,7 @@ def after_crash(output: str, notes: Mapping[str, str]) -> str:
     if unseen and (path := next((path for path in diverted if path in end), None)):
         return (
             f"If it runs without Outpace, the trial's isolation is the cause: {path} lies in a scratch tree, "
-            f"which a statically linked program cannot see. To avoid that, {_OUTPUTS}"
+            f"which a statically linked program or a Unix socket cannot use. To avoid that, {_OUTPUTS}"
         )
     if _NOT_INSTALLED.search(end) and ("manager" in notes or managers.SKIPPED in output):
         return (

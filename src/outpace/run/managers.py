@@ -25,7 +25,7 @@ _SCREEN_SCRIPT = f"""#!/bin/sh
 for word; do
   case $word in
     run | exec | activate | shell*) break ;;
-    sync | install | reinstall | uninstall | add | remove | update | upgrade | lock | create | venv | clean)
+    sync | install | reinstall | uninstall | add | remove | update | upgrade | lock | create | venv | clean | prune)
       echo "${{1##*/}} $word: {SKIPPED}" >&2
       exit 0 ;;
   esac

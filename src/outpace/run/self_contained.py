@@ -18,7 +18,9 @@ _NEVER_TRAIN_TORCH = {
     *("numpy", "scipy", "pandas", "pyarrow", "sklearn", "matplotlib", "PIL", "tqdm", "yaml"),
     *("jax", "flax", "optax", "tensorflow", "xgboost", "lightgbm", "torch", "torchvision"),
 }
-_RUNS_OTHER_CODE = re.compile(r"\.(system|popen|exec[lv]\w*|(posix_)?spawn[lvp]*|hub)|exec|eval|__import__")
+_RUNS_OTHER_CODE = re.compile(
+    r"\.(system|popen|exec[lv]\w*|(posix_)?spawn[lvp]*|hub|distributed|run|runctx)|exec|eval|__import__"
+)
 _UPDATES = {".step", "step()", "outpace_update()", ".outpace_update", "._apply_optimizer_in_backward"}
 _MOST_FILES = 200
 
@@ -65,8 +67,10 @@ def _entry(project: Path, words: Sequence[str]) -> tuple[Path, bytes] | None:
     if len(rest) == len(words):
         return None
     first, second, *_ = [*rest, "", ""]
-    if first in ("-c", "-m"):
-        return project, (second if first == "-c" else f"import {second}").encode()
+    if first == "-c":
+        return project, second.encode()
+    if first == "-m":  # an installed module, such as torch's launcher or a profiler, may run any script
+        return (project, f"import {second}".encode()) if _files(project / second.partition(".")[0]) else None
     return ((project / first).parent, (project / first).read_bytes()) if first.endswith(".py") else None
 
 
