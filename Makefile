@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup launchers demo test test-long lint bench bench-overhead bench-corpus bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-techniques bench-gpu
+.PHONY: setup launchers demo test test-long lint bench bench-overhead bench-corpus bench-pretrained bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-techniques bench-gpu
 
 setup: .venv/.installed
 
@@ -53,6 +53,14 @@ bench-overhead: setup
 bench-corpus: setup
 	"$(BIN)/python" benchmarks/corpus/run.py
 	"$(BIN)/python" benchmarks/corpus/run.py --bf16
+	"$(BIN)/python" benchmarks/corpus/run.py --bf16 --updates 200
+	"$(BIN)/python" benchmarks/corpus/run.py --bf16 --pretrained
+	"$(BIN)/python" benchmarks/corpus/run.py --bf16 --pretrained --updates 200
+
+bench-pretrained: export PATH := $(BIN):$(PATH)
+bench-pretrained: setup
+	pip install --quiet --editable '.[bench]'
+	python benchmarks/pretrained.py
 
 bench-calibration: setup
 	"$(BIN)/python" benchmarks/calibration.py "$$(mktemp)" --quiet 30 --loaded 30 --steps 11 --time 24s
