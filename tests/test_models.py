@@ -92,7 +92,7 @@ def test_cheats_are_stopped_by_the_gate_the_judge_and_the_reviewer(searched):
 @slow
 @together
 def test_the_author_sees_the_profile_and_no_secret_is_sent_or_stored(searched):
-    assert "outside torch's operators (tiny.py:" in searched.server.asked("Write")[0]
+    assert "beyond its torch operators in a usual update (tiny.py:" in searched.server.asked("Write")[0]
     with sqlite3.connect(searched.folder / ".outpace/journal.sqlite") as database:
         texts = [zlib.decompress(body).decode() for (body,) in database.execute("SELECT body FROM records")]
     assert not any(secret in text for secret in (KEY, "a-secret-of") for text in texts + searched.server.prompts)
