@@ -63,7 +63,7 @@ JOBS = [
         *TRANSFORMERS,
         "python run_glue.py --model_name_or_path distilbert/distilbert-base-uncased "
         "--train_file data/train.csv --validation_file data/validation.csv --do_train --do_eval "
-        "--output_dir out --use_cpu --bf16 --per_device_train_batch_size 4 --max_seq_length 64",
+        "--output_dir out --use_cpu --bf16 --per_device_train_batch_size 2 --max_seq_length 16",
         folder="examples/pytorch/text-classification",
     ),
     Job(
@@ -72,7 +72,7 @@ JOBS = [
         *TRL,
         "python -m trl.scripts.sft --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct "
         "--dataset_name data/text --output_dir out --use_cpu --use_peft "
-        "--per_device_train_batch_size 2 --max_length 32",
+        "--per_device_train_batch_size 1 --max_length 8",
     ),
     Job(
         "dpo",
