@@ -1,6 +1,7 @@
 """Steered and lifted audits. The candidates of one job share its baseline's launches, as they do in a search."""
 
 import contextlib
+import importlib.metadata
 import sys
 import types
 from pathlib import Path
@@ -122,3 +123,20 @@ def test_one_flip_in_the_perturbed_run_excuses_a_flip_but_no_lasting_error(updat
     candidate[updates_with_the_error] *= 1.001
     runs = Runs(Audit(), Audit(), Audit(), steered=True)
     assert Drift.of(["weight"], baseline, perturbed, candidate, runs).exceeded.any() == refused
+
+
+@pytest.mark.slow
+def test_clipping_through_accelerate_is_seen_with_the_norm_before_it(project):
+    setup = "import accelerate, transformers; accelerator = accelerate.Accelerator(cpu=True)"
+    clip = "accelerator.clip_grad_norm_(model.parameters(), 0.01)"
+    source = project.add("tiny.py", "# SETUP", setup, "optimizer.step()", f"{clip}; optimizer.step()").read_text()
+
+    def edited(old, new):
+        return {"tiny.py": source.replace(old, new).encode()}
+
+    with judging(project, "tiny.py", updates=7) as judge:
+        verdict, checks = judge(files=edited("accelerator.clip", "torch.nn.utils.clip"))
+        assert (verdict.result, checks["clipping"].detail) == ("same", "both have clip_grad_norm at 0.01")
+        _, checks = judge(files=edited(clip, f"[p.grad.mul_(2) for p in model.parameters()]; {clip}"))
+        assert "the gradient norm before clipping" in checks["gradients"].detail
+        assert judge.training.machine.versions["transformers"] == importlib.metadata.version("transformers")

@@ -97,6 +97,8 @@ class Auditor:
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             wrapper = _wrap(torch.nn.utils, name, functools.partial(self._clip, name))
             setattr(torch.nn.utils.clip_grad, name, wrapper)
+        if hasattr(torch.nn.utils, "clip_grads_with_norm_"):  # from torch 2.6
+            _wrap(torch.nn.utils, "clip_grads_with_norm_", self._clip_with_norm)
         if torch.distributed.is_available():
             for name in (*_COLLECTIVES, "barrier"):
                 _wrap(torch.distributed, name, self._timed("communication"))
@@ -255,6 +257,16 @@ class Auditor:
         seen = None if norm is None else float(device.whole(norm))
         self._update["clips"].append({"kind": name, "limit": float(limit), "norm": seen})
         return norm
+
+    def _clip_with_norm(
+        self, original: Callable[..., Any], parameters: Any, max_norm: float, total_norm: Any, *args: Any, **kw: Any
+    ) -> None:
+        """The second half of `clip_grad_norm_`. accelerate calls it for each device mesh, with one norm for all."""
+        with self._watch.during("optimizer"):
+            original(parameters, max_norm, total_norm, *args, **kw)
+        clip = {"kind": "clip_grad_norm_", "limit": float(max_norm), "norm": float(device.whole(total_norm))}
+        if repr(clip) not in map(repr, self._update["clips"]):  # after an overflow the norm is NaN
+            self._update["clips"].append(clip)
 
     def before_step(self, optimizer: Any, scale: Any) -> None:
         with self._unobserved():

@@ -138,7 +138,7 @@ def describe(device: Any) -> dict[str, Any]:
     properties = getattr(_module(device), "get_device_properties", None)
     uuid = getattr(properties(device), "uuid", None) if properties and device.type == "cuda" else None
     libraries = ("torch", "transformers", "trl", "accelerate", "peft", "deepspeed", "lightning", "numpy")
-    versions = {key: str(vars(sys.modules[key]).get("__version__")) for key in libraries if key in sys.modules}
+    versions = {key: str(getattr(sys.modules[key], "__version__", "?")) for key in libraries if key in sys.modules}
     return {
         "device": device.type,
         "device_name": name(device) if name else _processor_name(),
