@@ -162,6 +162,8 @@ def test_a_secret_in_slurms_export_list_is_hidden(monkeypatch):
 
 
 def test_units():
+    assert units.durations(0.00122, 0.00116) == ("1.22 ms", "1.16 ms")
+    assert units.durations(0.2, 0.1) == ("200 ms", "100 ms")
     assert [units.parse_seconds(text) for text in ("90", "30m", "1h 30m", "1.5H")] == [90, 1800, 5400, 5400]
     assert [units.parse_bytes(text) for text in ("2GiB", "60 GB", "512M")] == [2 << 30, 60 * 10**9, 512 << 20]
 

@@ -93,7 +93,7 @@ def test_a_two_node_job_is_optimised_through_a_lost_node_and_a_killed_harness(pr
     before = project.contents()
 
     harness = project.start(*cluster.prefix, "outpace", "optimize", "--no-rewrites")
-    until(harness, r"trial 1: .*(kept|failed|no gain)")
+    until(harness, r"trial 1: .*(kept|failed|no better)")
     cluster.do("kill-node", "n2")
     until(harness, "lost a node")
     cluster.do("start-node", "n2")

@@ -211,3 +211,9 @@ def test_a_real_stack_takes_what_init_offers(project, command, choice):
     assert (done.json["result"], done.json["level"]) == ("same", level), done.json.get("summary", done.stderr)
     if "lightning" in command:
         assert {done.check(name)["status"] for name in ("evaluation", "resumes")} == {"pass"}, done.json["checks"]
+
+
+@pytest.mark.parametrize(("workers", "offered"), [(0, [1]), (1, None), (2, [0]), (10, [0]), (64, [0])])
+def test_on_a_cpu_any_number_of_loader_workers_may_be_too_many(tmp_path, workers, offered):
+    found = Found(tmp_path, "python t.py", frameworks={"hydra": {"num_workers": workers}}, device="cpu")
+    assert found.values.get("num_workers") == offered

@@ -34,6 +34,14 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def durations(first: float, second: float) -> tuple[str, str]:
+    """Return both as `duration` does, but with three digits where two would hide their difference."""
+    if duration(first) != duration(second) or max(first, second) >= 59.5:
+        return duration(first), duration(second)
+    scale, unit = (1, "s") if max(first, second) >= 0.1 else (1000, "ms")
+    return f"{first * scale:#.3g} {unit}", f"{second * scale:#.3g} {unit}"
+
+
 def size(count_bytes: float) -> str:
     if 0 < count_bytes < 2**20:
         return f"{count_bytes / 2**10:.0f} KiB" if count_bytes >= 2**10 else count(round(count_bytes), "byte")

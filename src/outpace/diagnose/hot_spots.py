@@ -79,7 +79,7 @@ def fusion(seen: Recording) -> Found:
             title="Operators other than matrix products run one by one, most of all here",
             place=max(seconds, key=lambda place: seconds[place]),
             share=unfused_share(seen),
-            advice="`torch.compile` may fuse them.",
+            advice="`torch.compile` may fuse them. It can gain more than this, by also saving the Python between them.",
         )
 
 

@@ -42,8 +42,14 @@ class Offer(BaseModel, extra="forbid"):
     names: str = ""
     """By default, the mechanism's."""
     replaces: list[Value | None]
+    or_more: bool = False
+    """It also replaces any count above those."""
     values: list[Value]
     devices: Devices | None = None
+
+    def is_for(self, value: object) -> bool:
+        counts = [each for each in self.replaces if type(each) is int]
+        return value in self.replaces or (self.or_more and type(value) is int and value > max(counts))
 
 
 class Mechanism(BaseModel, extra="forbid"):

@@ -202,7 +202,7 @@ def _choices(options: list[Option], seen: Description) -> _Found:
         for offer in mechanism.offers:
             for option in _matching(options, offer.names or mechanism.names):
                 values = [value for value in offer.values if not option.choices or value in option.choices]
-                if not unmet(mechanism, seen, offer.devices) and option.value in offer.replaces and values:
+                if not unmet(mechanism, seen, offer.devices) and offer.is_for(option.value) and values:
                     yield _setting(option, values, mechanism)
 
 

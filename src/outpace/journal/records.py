@@ -161,7 +161,8 @@ class Trial(BaseModel):
     def summary(self) -> str:
         speed = f"{self.speedup:.2f}x, " if self.speedup else ""
         speed = speed if self.score is None else f"{self.score:.5g}, "
-        return f"{speed}{self.status.replace('_', ' ')}" + (f" ({self.detail})" if self.detail else "")
+        standing = "no better than the best" if self.status == "no_gain" else self.status
+        return f"{speed}{standing}" + (f" ({self.detail})" if self.detail else "")
 
 
 class Change(BaseModel):

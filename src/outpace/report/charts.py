@@ -57,9 +57,9 @@ def _trajectory(axes: Axes, view: View) -> bool:
         best.append(trial.speedup if trial.status == "kept" and trial.speedup else best[-1])
     axes.axhline(1, color=_INK, linewidth=0.6, linestyle=":")
     axes.step(range(len(best)), best, where="post", color=_GOOD, linewidth=1.2)
-    groups = {"kept": (_GOOD, "o"), "no gain": (_INK, "o"), "rejected or failed": (_BAD, "x")}
+    groups = {"kept": (_GOOD, "o"), "no better": (_INK, "o"), "rejected or failed": (_BAD, "x")}
     for label, (colour, marker) in groups.items():
-        named = {"kept": "kept", "no_gain": "no gain"}
+        named = {"kept": "kept", "no_gain": "no better"}
         trials = [trial for trial in view.trials if named.get(trial.status, "rejected or failed") == label]
         if trials:
             points = [trial.number for trial in trials], [trial.speedup or 1.0 for trial in trials]

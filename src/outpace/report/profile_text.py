@@ -19,9 +19,9 @@ def _worth(finding: Finding) -> str:
 
 def tables(profile: Profile, most_rows: int) -> dict[str, Table]:
     shares = {
-        "Operators": profile.operators,
+        "Operators, under a profiler that slows the small ones": profile.operators,
         "Modules, without their children": profile.modules,
-        "Lines": profile.lines,
+        "Lines, by their operators": profile.lines,
     }
     found = {"Findings": finding_rows(profile.findings), "Hot spots": finding_rows(profile.hot_spots)}
     for heading, rows in shares.items():

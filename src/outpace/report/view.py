@@ -13,7 +13,7 @@ from outpace.report import profile_text
 from outpace.report.evolution import Evolution
 from outpace.run.place import Holding
 from outpace.search.findings import Conflict
-from outpace.units import count, duration, size
+from outpace.units import count, duration, durations, size
 from outpace.verify.verdict import Check, Verdict
 
 _LEVELS = {
@@ -165,10 +165,11 @@ class View:
         else:
             lines.append(f"After {count(len(self.trials), 'trial')}, your command stays as it is.")
         if speedup and measured:
+            before, after = durations(*measured.update_seconds)
             lines.append(
                 f"Its speedup is {speedup.low:.2f}x to {speedup.high:.2f}x with 95% confidence, from "
                 f"{count(len(measured.pair_speedups), 'fresh pair')} of runs: {measured.unit} takes "
-                f"{duration(measured.update_seconds[1])} against {duration(measured.update_seconds[0])}."
+                f"{after} against {before}."
             )
         if (score := outcome.score) and outcome.result == "same":
             lines.append(
@@ -176,9 +177,8 @@ class View:
                 f"{count(score.seeds, 'fresh seed')}: {score.candidate:.5g} against {score.baseline:.5g}."
             )
         if measured and outcome.speed == "faster" and (measured.break_even_updates or 0) > 1:
-            lines.append(
-                f"It starts more slowly, and is ahead after {count(measured.break_even_updates or 0, 'update')}."
-            )
+            slow = "Its first start was slower" if measured.first_startup_seconds else "It starts more slowly"
+            lines.append(f"{slow}, and it is ahead after {count(measured.break_even_updates or 0, 'update')}.")
         if measured and measured.tenants:
             lines.append(f"The GPUs were shared ({', '.join(measured.tenants[:3])}), so alone the gain may differ.")
         if gaps := [check.name for check in outcome.checks if self.status(check) == "not covered"]:
@@ -253,12 +253,12 @@ class View:
         if measured is None or measured.rows:
             return measured.rows if measured else []
         rows = [
-            ("Update", *map(duration, measured.update_seconds)),
+            ("Update", *durations(*measured.update_seconds)),
             ("Start-up", *map(duration, measured.startup_seconds)),
             ("Peak memory", *map(size, measured.peak_bytes)),
         ]
         if measured.first_startup_seconds:
-            rows.insert(2, ("First start, filling caches", "", duration(measured.first_startup_seconds)))
+            rows.insert(2, ("First start", "", duration(measured.first_startup_seconds)))
         if measured.reserved_bytes:
             rows.append(("Reserved by the allocator", *map(size, measured.reserved_bytes)))
         if self.baseline and self.baseline.mfu and self.outcome.level != "precision":  # which has another peak

@@ -20,7 +20,10 @@ from outpace.verify.verdict import within
 from outpace.workloads.context import Context
 from outpace.workloads.seam import Workload
 
-_OUT_OF_TIME = "Too little time was left to try and confirm another candidate. `--resume` goes on from here."
+
+def _out_of_time(needed_seconds: float | None = None) -> str:
+    needs = f", which takes about {duration(needed_seconds)}" if needed_seconds else ""
+    return f"Too little time was left to try and confirm another candidate{needs}. `--resume` goes on from here."
 
 
 def search(context: Context, workload: Workload, diagnosis: Diagnosis, model: Model | None = None) -> Outcome:
@@ -77,9 +80,9 @@ def _start_a_trial(campaign: Campaign, strategy: Search, crew: Crew, place: Plac
     deadline = context.deadline - max(reserve, campaign.reserve(proposal.point), spare_seconds)
     if strategy.seconds(proposal.point) > deadline - clock.now():
         deadline = context.deadline - max(reserve, spare_seconds)
-        left = deadline - clock.now()
-        if strategy.seconds(proposal.point) > left and (proposal := strategy.ask(left)) is None:
-            return _OUT_OF_TIME
+        left, seconds = deadline - clock.now(), strategy.seconds(proposal.point)
+        if seconds > left and (proposal := strategy.ask(left)) is None:
+            return _out_of_time(seconds + reserve)
     number = 0 if crew.works_side_by_side else len(campaign.trials) + 1
     crew.start(
         place, proposal.point, functools.partial(campaign.runner.run, number, proposal, campaign.lead(), deadline)
@@ -89,7 +92,7 @@ def _start_a_trial(campaign: Campaign, strategy: Search, crew: Crew, place: Plac
 
 def _record(campaign: Campaign, trial: Trial | None) -> str | None:
     if trial is None:
-        return _OUT_OF_TIME
+        return _out_of_time()
     campaign.record(trial.model_copy(update={"number": len(campaign.trials) + 1}))
     failing = trial.fate == "machine_fault"
     return f"The search stopped, since the machine kept failing: a run {trial.detail}." if failing else None

@@ -17,7 +17,7 @@ loader_workers:
   offers:
     - {replaces: [0, 1], values: [2, 4], devices: accelerator}
     - {replaces: [0], values: [1], devices: cpu}
-    - {replaces: [2, 3, 4, 6, 8, 12, 16], values: [0], devices: cpu}
+    - {replaces: [2], or_more: true, values: [0], devices: cpu}
   spellings: {transformers: dataloader_num_workers, axolotl: dataloader_num_workers, megatron: --num-workers}
 pin_memory:
   summary: Batches wait in page-locked memory, from where copies overlap computation.

@@ -64,7 +64,7 @@ def evaluation(case: Case) -> Finding:
                     return Finding("fail", f"before update {number}, {result}", number)
                 results += 1
     if not results:
-        unseen = "no evaluation ran in the audited updates, and none could be brought forward in the time"
+        unseen = "no evaluation ran in the audited updates, and none was brought forward"
         detail = (
             "the candidate evaluates as many samples, but in batches that cannot be compared" if samples else unseen
         )
@@ -76,7 +76,7 @@ def resumes(case: Case) -> Finding:
     ours, theirs = (rehearsal.resumed for rehearsal in case.rehearsals) if case.rehearsals else (None, None)
     if ours is None or not _resumed(case.real.baseline, ours):
         why = (
-            "no checkpoint could be brought forward in the time"
+            "no run was resumed: Outpace had no way, or no time, to make the job save and resume"
             if ours is None
             else "the baseline did not resume from its checkpoint"
         )

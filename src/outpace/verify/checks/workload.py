@@ -34,7 +34,7 @@ def work(case: Case) -> Finding:
                 )
     if skipped := finalist.fewer_saves(case):
         return Finding("fail", skipped)
-    return Finding("pass", f"each update has as many samples and tokens ({count(sum(ours), 'sample')} in all)")
+    return Finding("pass", f"each update has as many samples and tokens ({count(sum(ours), 'input row')} in all)")
 
 
 def data(case: Case) -> Finding:
@@ -127,9 +127,8 @@ def model(case: Case) -> Finding:
             return Finding("fail", f"{name} is not given to the optimizer")
         if not np.linalg.norm(weights - after[name]) <= FACTOR * unit * weights[0]:
             return Finding("fail", f"{name} starts from other weights")
-    return Finding(
-        "pass", f"{count(len(ours.parameters), 'parameter tensor')} agree in shape, training and first values"
-    )
+    tensors = count(len(ours.parameters), "parameter tensor")
+    return Finding("pass", f"shapes, training and first values agree, over {tensors}")
 
 
 def _summary(parameter: Parameter | None) -> str:
