@@ -125,6 +125,21 @@ def test_one_flip_in_the_perturbed_run_excuses_a_flip_but_no_lasting_error(updat
     assert Drift.of(["weight"], baseline, perturbed, candidate, runs).exceeded.any() == refused
 
 
+@pytest.mark.parametrize(
+    ("moved", "dtype", "refused"), [(1, torch.bfloat16, False), (576, torch.bfloat16, True), (1, torch.float32, True)]
+)
+def test_a_16_bit_tensor_that_stands_still_may_move_in_one_element_but_not_in_all(moved, dtype, refused):
+    step, elements = 5e-5, {"matrix": 576 * 576, "norm": 576}
+    baseline = np.zeros((4, 2, 16))
+    baseline[:, 0] = step * 576 / 4
+    candidate = baseline.copy()
+    candidate[1, 1] = 2 * step * np.sqrt(moved) / 4
+    drift = Drift.of(list(elements), baseline, baseline * 1.01, candidate, Runs(Audit(), Audit(), Audit()))
+    assert drift.exceeded.any()
+    halves = elements if dtype is torch.bfloat16 else {"matrix": elements["matrix"]}
+    assert drift.allowing_rounded_steps(halves).exceeded.any() == refused
+
+
 @pytest.mark.slow
 def test_clipping_through_accelerate_is_seen_with_the_norm_before_it(project):
     setup = "import accelerate, transformers; accelerator = accelerate.Accelerator(cpu=True)"

@@ -129,6 +129,16 @@ class Drift:
         counts = np.array([elements.get(name, np.inf) for name in self.names])
         return replace(self, allowed=np.maximum(self.allowed, 2 * np.sqrt(_FLIPS / counts + unit) * self.size))
 
+    def allowing_rounded_steps(self, elements: dict[str, int]) -> "Drift":
+        """Allow a few elements' steps to each tensor in `elements`, which are those stored in 16 bits.
+
+        A step under half a weight's last bit is lost, so a norm's large weights may stand still in the baseline and
+        in the perturbed run, while one of the candidate's moves. The tensor that moves most shows how large a step is.
+        """
+        counts = np.array([elements.get(name, np.inf) for name in self.names])
+        step = (self.size / np.sqrt(counts)).max(axis=1, keepdims=True)
+        return replace(self, allowed=np.maximum(self.allowed, FACTOR * np.sqrt(_FLIPS) * step * np.isfinite(counts)))
+
     @property
     def exceeded(self) -> Array:
         return np.asarray(~(self.error <= self.allowed))

@@ -71,7 +71,12 @@ def _compare(case: Case, table: tolerance.Table, noun: str) -> Finding:
         ours, moved, theirs = (table(rank, names, runs.length) for rank in ranks)
         drift = Drift.of(names, ours, moved, theirs, runs)
         if table is tolerance.weight_updates and unit > formats.FULL_PRECISION and not runs.steered:
-            drift = drift.allowing_sign_flips({n: max(1, math.prod(ranks[0].parameters[n].shape)) for n in names}, unit)
+            parameters = ranks[0].parameters
+            elements = {name: max(1, math.prod(parameters[name].shape)) for name in names}
+            drift = drift.allowing_sign_flips(elements, unit)
+            halves = {name: elements[name] for name in names if parameters[name].dtype in ("bfloat16", "float16")}
+            if halves and runs.also_steered:
+                drift = drift.allowing_rounded_steps(halves)
         if table is tolerance.gradients:
             drift = replace(drift, allowed=drift.allowed * tolerance.inheritance(runs)[:, None])
         drifts.append(drift)
