@@ -6,6 +6,7 @@ from outpace.verify.evidence import Audit
 # sum of n terms in another order moves by about sqrt(n) roundoffs, so there it is 64 of them (n = 4096).
 FULL_PRECISION = 64 * 2.0**-24
 UNITS = {"tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-8, "float8": 2.0**-4}
+_HALVES = ("float16", "bfloat16")
 _UNITS_OF_CODES = {"8-bit int8": 2.0**-7, "8-bit uint8": 2.0**-7}
 
 
@@ -24,7 +25,7 @@ def _arithmetic(audit: Audit) -> set[str]:
 
 def halves(audit: Audit) -> list[str]:
     """Return the uses of 16-bit formats."""
-    return sorted(entry for entry in _arithmetic(audit) if entry.split()[0] in ("float16", "bfloat16"))
+    return sorted(entry for entry in _arithmetic(audit) if entry.split()[0] in _HALVES)
 
 
 def _quantised(audit: Audit) -> set[str]:
@@ -34,6 +35,10 @@ def _quantised(audit: Audit) -> set[str]:
 def stored(audit: Audit) -> dict[str, str]:
     """Return the dtype of each parameter that is not quantised."""
     return {name: p.dtype for rank in audit.ranks for name, p in rank.parameters.items() if not p.quantised}
+
+
+def stored_in_16_bits(audit: Audit) -> set[str]:
+    return {name for name, dtype in stored(audit).items() if dtype in _HALVES}
 
 
 def recast(baseline: Audit, candidate: Audit) -> str | None:

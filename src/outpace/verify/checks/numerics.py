@@ -71,10 +71,9 @@ def _compare(case: Case, table: tolerance.Table, noun: str) -> Finding:
         ours, moved, theirs = (table(rank, names, runs.length) for rank in ranks)
         drift = Drift.of(names, ours, moved, theirs, runs)
         if table is tolerance.weight_updates and unit > formats.FULL_PRECISION and not runs.steered:
-            parameters = ranks[0].parameters
-            elements = {name: max(1, math.prod(parameters[name].shape)) for name in names}
+            elements = {name: max(1, math.prod(ranks[0].parameters[name].shape)) for name in names}
             drift = drift.allowing_sign_flips(elements, unit)
-            halves = {name: elements[name] for name in names if parameters[name].dtype in ("bfloat16", "float16")}
+            halves = {name: elements[name] for name in formats.stored_in_16_bits(runs.baseline) & elements.keys()}
             if halves and runs.also_steered:
                 drift = drift.allowing_rounded_steps(halves)
         if table is tolerance.gradients:

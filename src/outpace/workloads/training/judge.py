@@ -125,7 +125,7 @@ class Judge:
             fixed_random=fixed_random,
             steering=steering.gradient_sizes(runs.baseline, runs.candidate) if steered else None,
             lifted=lifted,
-            lifted_casts=lifted and bool({"bfloat16", "float16"} & set(precision.stored(runs.baseline).values())),
+            lifted_casts=lifted and bool(precision.stored_in_16_bits(runs.baseline)),
         )
 
     def rehearsal_mode(self, dossier: Dossier) -> Mode:
