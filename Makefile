@@ -5,17 +5,20 @@ BIN := $(CURDIR)/.venv/bin
 
 setup: .venv/.installed
 
-# torch goes in first and pinned, so that no other package picks its version.
-.venv/.installed: pyproject.toml
+# torch goes in first and pinned, so that no other package picks its version. pip would compile on one core,
+# and some packages hold files for other versions of Python, which do not compile.
+.venv/.installed: pyproject.toml tests/fewer_collections.pth
 	$(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet torch==2.13.0
-	"$(BIN)/pip" install --quiet --editable '.[dev]'
+	"$(BIN)/pip" install --quiet --no-compile torch==2.13.0
+	"$(BIN)/pip" install --quiet --no-compile --editable '.[dev]'
+	-"$(BIN)/python" -m compileall -qq -j 0 .venv/lib
+	cp tests/fewer_collections.pth .venv/lib/python3*/site-packages
 	touch $@
 
 # The real launchers that tests/test_launchers.py drives, apart from Outpace's own packages.
 launchers: .venv/launchers/.installed
 
-.venv/launchers/.installed: | .venv/.installed
+.venv/launchers/.installed:
 	rm -rf .venv/launchers
 	$(PYTHON) -m venv .venv/launchers/pypi
 	.venv/launchers/pypi/bin/pip install --quiet uv poetry
@@ -36,10 +39,11 @@ lint: setup
 # The tests start Outpace hundreds of times, and some machines keep Python from caching what it compiles.
 test: lint
 	"$(BIN)/python" -m compileall -q src
-	"$(BIN)/pytest" --numprocesses 2 --dist loadgroup --skip-long
+	"$(BIN)/pytest" --numprocesses 2 --dist loadgroup -m "not slow"
 
+# A third worker fills the time in which the others wait.
 test-long: setup
-	"$(BIN)/pytest" --numprocesses 2 --dist loadgroup -m long
+	"$(BIN)/pytest" --numprocesses 3 --dist loadgroup -m slow
 
 # NANOGPT is a checkout of karpathy/nanoGPT, with data/shakespeare_char prepared.
 bench: export PATH := $(BIN):$(PATH)

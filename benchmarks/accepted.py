@@ -1,17 +1,18 @@
-"""For a stack that cannot train on this machine: do the settings that `init` offers pass its own parser?
+"""Do the settings that `init` offers pass the parser of a stack that cannot train on this machine?
 
 cd CHECKOUT && outpace init -- COMMAND && python PATH/TO/benchmarks/accepted.py
 
-With all settings changed, the job must stop just where it stops unchanged: at its first need of a GPU.
+With all settings changed, the job must stop just where it stops unchanged: at its first need of
+a GPU.
 """
 
 import sys
 from pathlib import Path
 
 from outpace.job import variant, yaml_file
-from outpace.run.failure import LaunchFailed
+from outpace.run.failures.failure import LaunchFailed
 from outpace.run.launch import Limits
-from outpace.run.local import Here
+from outpace.run.places.local import LocalPlace
 from outpace.run.workspace import open_workspace
 from outpace.workloads.training import audits
 
@@ -27,8 +28,10 @@ def ending(place, job, choice):
 job = yaml_file.read(Path(yaml_file.NAME))
 with open_workspace(Path.cwd()) as workspace:
     workspace.choose_isolation("auto", lambda _: False)
-    choices = [{name: s.values[index] for name, s in job.settings.items() if s.values} for index in (0, -1)]
-    endings = [ending(Here(workspace), job, choice) for choice in ({}, *choices)]
+    choices = [
+        {name: s.values[index] for name, s in job.settings.items() if s.values} for index in (0, -1)
+    ]
+    endings = [ending(LocalPlace(workspace), job, choice) for choice in ({}, *choices)]
 for choice, end in zip(("unchanged", *choices), endings, strict=True):
     print(f"{choice}: {end}")
 sys.exit(len(set(endings)) > 1)

@@ -1,4 +1,4 @@
-"""How often `outpace compare` calls identical jobs faster or slower, and how often it finds a planted gain.
+"""How often `outpace compare` calls identical jobs faster or slower, and finds a planted gain.
 
 Every comparison is appended to RECORD, and the summary counts all that the file holds.
 
@@ -21,8 +21,9 @@ import numpy as np
 
 from outpace.verify import timing
 
-# The argument is the number of equal passes in an update. The first gives the gradient, and the others are
-# thrown away, so 11 against 10 plants a gain of just under 10% in a job that computes the same thing.
+# The argument is the number of equal passes in an update. The first gives the gradient, and the
+# others are thrown away, so 11 against 10 plants a gain of just under 10% in a job that computes
+# the same thing.
 JOB = """
 import sys, torch
 model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.GELU(), torch.nn.Linear(512, 256))
@@ -56,19 +57,29 @@ def bursty_neighbour():
 
 
 def compare(kind, budget, steps):
-    commands = [f"{sys.executable} job.py {passes}" for passes in (11 if kind == "planted" else 10, 10)]
+    commands = [
+        f"{sys.executable} job.py {passes}" for passes in (11 if kind == "planted" else 10, 10)
+    ]
     words = ["compare", "--baseline", commands[0], "--candidate", commands[1], "--time", budget]
     words += ["--steps", steps] if steps else []
-    with tempfile.TemporaryDirectory() as folder, bursty_neighbour() if kind == "loaded" else contextlib.nullcontext():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        bursty_neighbour() if kind == "loaded" else contextlib.nullcontext(),
+    ):
         Path(folder, "job.py").write_text(JOB)
-        done = subprocess.run([sys.executable, "-m", "outpace", *words, "--json"], cwd=folder, capture_output=True)
+        done = subprocess.run(
+            [sys.executable, "-m", "outpace", *words, "--json"], cwd=folder, capture_output=True
+        )
     found = json.loads(done.stdout)
     pairs = (found.get("measurement") or {}).get("pair_speedups", [])
     return {"kind": kind, "result": found["result"], "speed": found["speed"], "pairs": pairs}
 
 
 def simulate(noise, generator):
-    """Draw pairs from the recorded ones: for identical jobs, and for the best-looking of 16 unequal candidates."""
+    """Draw pairs from the recorded ones.
+
+    That is done for identical jobs, and for the best-looking of 16 unequal candidates.
+    """
 
     def confirm(truth):
         speedups = []
@@ -92,15 +103,23 @@ def summarise(runs):
         found = [run for run in runs if run["kind"] == kind]
         if not found:
             continue
-        speeds = {speed: sum(run["speed"] == speed for run in found) for speed in {run["speed"] for run in found}}
+        speeds = {
+            speed: sum(run["speed"] == speed for run in found)
+            for speed in {run["speed"] for run in found}
+        }
         pairs = np.concatenate([run["pairs"] for run in found])
         print(
-            f"{kind}: {len(found)} comparisons, {sum(run['result'] == 'same' for run in found)} same, {speeds}; "
-            f"{len(pairs)} pairs with mean {np.exp(np.log(pairs).mean()):.3f}x and deviation {np.log(pairs).std():.1%}"
+            f"{kind}: {len(found)} comparisons, "
+            f"{sum(run['result'] == 'same' for run in found)} same, {speeds}; "
+            f"{len(pairs)} pairs with mean {np.exp(np.log(pairs).mean()):.3f}x "
+            f"and deviation {np.log(pairs).std():.1%}"
         )
         if kind != "planted":
             called, covered, after_choosing = simulate(pairs, np.random.default_rng(0))
-            print(f"  simulated: {called:.1%} called; covered {covered:.1%}, {after_choosing:.1%} for the best of 16")
+            print(
+                f"  simulated: {called:.1%} called; covered {covered:.1%}, "
+                f"{after_choosing:.1%} for the best of 16"
+            )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""Runs the GPU tests, then optimises a dense and a mixture-of-experts model, offline and within ten minutes.
+"""Runs the GPU tests, then optimises a dense and a mixture-of-experts model.
+
+It works offline, and within ten minutes.
 
 python benchmarks/gpu.py [--rehearse]
 """
@@ -18,11 +20,16 @@ SIZE = "--width 512 --layers 6 --heads 8 --context 256 --batch-size 4 --grad-acc
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="go through it on the CPU, with small models")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="go through it on the CPU, with small models"
+    )
     rehearse, end = parser.parse_args().rehearse, time.monotonic() + WHOLE_SECONDS
     has_gpu = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     if not rehearse and subprocess.run([sys.executable, "-c", has_gpu]).returncode:
-        sys.exit(f"The torch of {sys.executable} sees no GPU. Name another with `make bench-gpu PYTHON=...`.")
+        sys.exit(
+            f"The torch of {sys.executable} sees no GPU. "
+            "Name another with `make bench-gpu PYTHON=...`."
+        )
     tests = [sys.executable, "-m", "pytest", "-q", "tests/test_on_a_gpu.py"]
     failed = subprocess.run(["timeout", str(TEST_SECONDS), *tests], cwd=ROOT).returncode
     models = {"dense": "", "mixture of experts": "--experts 8"}

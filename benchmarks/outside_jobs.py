@@ -21,6 +21,8 @@ class Job:
     """The virtual environment beside the checkouts that the command runs in."""
     data_files: tuple[str, ...] = ()
     """Tracked data files that a stand-in may replace."""
+    checkout: str = ""
+    """The checkout's folder, if it is not named after the repository."""
 
 
 EXAMPLES = ("pytorch/examples", "77f55b912142e11fcfdf5b530231fb9c52f181e8")

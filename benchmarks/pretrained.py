@@ -1,4 +1,6 @@
-"""Optimises Trainer fine-tunes of pretrained SmolLM2-135M under bf16: at 4 layers and at all 30, with and without LoRA.
+"""Optimises Trainer fine-tunes of pretrained SmolLM2-135M under bf16.
+
+They run at 4 layers and at all 30, with and without LoRA.
 
 python benchmarks/pretrained.py [--rows N] [--tokens N] [--minutes N] [--trials N] [NAME...]
 """
@@ -23,9 +25,13 @@ JOBS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help=f"of {', '.join(JOBS)} (default: all)")
-    parser.add_argument("--rows", type=int, default=2, help="in each of an update's two micro-batches (default: 2)")
+    parser.add_argument(
+        "--rows", type=int, default=2, help="in each of an update's two micro-batches (default: 2)"
+    )
     parser.add_argument("--tokens", type=int, default=48, help="in each row (default: 48)")
-    parser.add_argument("--minutes", type=float, default=10, help="Outpace's --time for each job (default: 10)")
+    parser.add_argument(
+        "--minutes", type=float, default=10, help="Outpace's --time for each job (default: 10)"
+    )
     parser.add_argument("--trials", help="Outpace's --trials for each job (default: Outpace's own)")
     args = parser.parse_intermixed_args()
     if unknown := [name for name in args.names if name not in JOBS]:

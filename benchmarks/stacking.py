@@ -8,21 +8,21 @@ from pathlib import Path
 
 from inside import session_in
 
+from outpace.engine.tunables import Tunables
 from outpace.job.command import Command
 from outpace.journal.records import Options
 from outpace.stages.doctor import doctor
 from outpace.stages.init import job_for
-from outpace.stages.menu import Menu
 
 
 def main(session, first, second, command):
     context = session.begin("benchmark", job_for(session, command, {}), Options())
     workload, _ = doctor(context)
-    menu = Menu.of(session.project, context.run)
-    if missing := {first, second} - {patch.name for patch in menu.patches}:
+    tunables = Tunables.of(session.project, context.run)
+    if missing := {first, second} - {patch.name for patch in tunables.patches}:
         sys.exit(f"This job has no rewrite {', '.join(missing)}.")
     for names in ([first], [second], [first, second]):
-        candidate = menu.variant({f"patch:{name}": True for name in names})
+        candidate = tunables.variant({f"patch:{name}": True for name in names})
         workload.verify_finalist(candidate, 0.0)
         done = workload.confirm(candidate)
         interval = "{estimate:.2f}x ({low:.2f} to {high:.2f})".format(**dict(done.speedup))

@@ -14,9 +14,14 @@ JOBS = {
     "accelerate": "accelerate launch --cpu with_accelerate.py",
     "lightning": "python with_lightning.py fit --config lightning.yaml",
     "hydra": "python with_hydra.py trainer.lr=0.002",
-    "deepspeed": "DS_ACCELERATOR=cpu torchrun --nproc-per-node 2 with_deepspeed.py --deepspeed_config zero.json",
+    "deepspeed": (
+        "DS_ACCELERATOR=cpu torchrun --nproc-per-node 2 with_deepspeed.py "
+        "--deepspeed_config zero.json"
+    ),
 }
 
 for name in sys.argv[1:] or JOBS:
     folder, flags = Path(__file__).parents[1] / "examples/stacks", ["--trials", "1"]
-    print(row(name, optimise(folder, JOBS[name], 900, flags=flags, prefix=LOOPBACK_ONLY)), flush=True)
+    print(
+        row(name, optimise(folder, JOBS[name], 900, flags=flags, prefix=LOOPBACK_ONLY)), flush=True
+    )

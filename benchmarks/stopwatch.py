@@ -1,7 +1,8 @@
-"""Times a reported gain from outside: no probe, no sandbox, only the moments at which the job prints its steps.
+"""Times a reported gain from outside, with no probe and no sandbox.
 
-Run it in a job's folder after `outpace optimize`, with the environment that the job should run in. It uses
-only the standard library. The patch must be one of flags and variables, or both sides would see it.
+It sees only the moments at which the job prints its steps. Run it in a job's folder after
+`outpace optimize`, with the environment that the job should run in. It uses only the standard
+library. The patch must be one of flags and variables, or both sides would see it.
 
     python stopwatch.py .outpace/runs/1/report.json --line 'step (\\d+)' --first 20 --last 100
 """
@@ -20,7 +21,9 @@ import time
 def seconds_between(command, line, first, last):
     unbuffered = {**os.environ, "PYTHONUNBUFFERED": "1"}
     moments = {}
-    with subprocess.Popen(command, shell=True, stdout=subprocess.PIPE, env=unbuffered, start_new_session=True) as job:
+    with subprocess.Popen(
+        command, shell=True, stdout=subprocess.PIPE, env=unbuffered, start_new_session=True
+    ) as job:
         for text in job.stdout:
             if found := re.search(line, text.decode()):
                 moments[int(found[1])] = time.perf_counter()
@@ -44,4 +47,8 @@ if __name__ == "__main__":
         logs[side].append(math.log(seconds_between(report[side], args.line, args.first, args.last)))
         print(side, f"{math.exp(logs[side][-1]):.2f} s", flush=True)
     outside = math.exp(statistics.mean(logs["baseline_command"]) - statistics.mean(logs["command"]))
-    print("outside {:.2f}x; reported {estimate:.2f}x, {low:.2f}x to {high:.2f}x".format(outside, **report["speedup"]))
+    print(
+        "outside {:.2f}x; reported {estimate:.2f}x, {low:.2f}x to {high:.2f}x".format(
+            outside, **report["speedup"]
+        )
+    )

@@ -32,18 +32,37 @@ COMPARISONS = {
 def described(result):
     said = [result["result"], result.get("error", {}).get("cause")]
     if score := result.get("score"):
-        said.append("{baseline:.3f} to {candidate:.3f}, a gain of {low:+.3f} to {high:+.3f}".format(**score))
+        said.append(
+            "{baseline:.3f} to {candidate:.3f}, a gain of {low:+.3f} to {high:+.3f}".format(**score)
+        )
     if speedup := result["speedup"]:
         before, after = (peak >> 20 for peak in result["measurement"]["peak_bytes"])
-        said += ["{estimate:.2f}x ({low:.2f} to {high:.2f})".format(**speedup), f"peak {before} to {after} MiB"]
+        said += [
+            "{estimate:.2f}x ({low:.2f} to {high:.2f})".format(**speedup),
+            f"peak {before} to {after} MiB",
+        ]
     return "; ".join(filter(None, said))
 
 
 for name in sys.argv[1:] or COMPARISONS:
     command, control, technique, flags = COMPARISONS[name]
-    sides = [f"{command} {words}" + " --seed {seed}" * ("--metric" in flags) for words in (control, technique)]
+    sides = [
+        f"{command} {words}" + " --seed {seed}" * ("--metric" in flags)
+        for words in (control, technique)
+    ]
     with tempfile.TemporaryDirectory() as scratch:
-        folder = shutil.copytree(Path(__file__).parents[1] / "examples/techniques", Path(scratch, "job"))
-        words = [*LOOPBACK_ONLY, "outpace", "compare", "--baseline", sides[0], "--candidate", sides[1], "--json"]
+        folder = shutil.copytree(
+            Path(__file__).parents[1] / "examples/techniques", Path(scratch, "job")
+        )
+        words = [
+            *LOOPBACK_ONLY,
+            "outpace",
+            "compare",
+            "--baseline",
+            sides[0],
+            "--candidate",
+            sides[1],
+            "--json",
+        ]
         done = subprocess.run([*words, "--time", "8m", *flags], cwd=folder, stdout=subprocess.PIPE)
     print(f"| {name} | {described(json.loads(done.stdout))} |", flush=True)

@@ -12,22 +12,11 @@ import psutil
 import pytest
 
 BIN = Path(sys.executable).parent
+TIMED = {"loader_stall", "host_work", "constant", "allocator"}
+"""The findings that a stall of a busy machine can give any job."""
 JOBS = Path(__file__).parent / "jobs"
-LONG = {"evolve", "faults", "functions", "learning", "profile", "real_model", "scores", "serving", "sharded", "slurm"}
-LONG |= {"launchers", "models", "stacks", "stages"}
-"""The files whose slow tests are left to `make test-long`. Each launch of a job pays seconds to import torch."""
-
-
-def pytest_addoption(parser):
-    parser.addoption("--skip-long", action="store_true", help="leave the long tests to `make test-long`")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.get_closest_marker("slow") and item.path.stem.removeprefix("test_") in LONG:
-            item.add_marker(pytest.mark.long)
-            item.add_marker(pytest.mark.skipif(config.getoption("--skip-long"), reason="`make test-long` runs it"))
+# Tests run side by side, and threads that wait for each other spin.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @dataclass
@@ -49,7 +38,10 @@ class Project:
 
     def __init__(self, folder):
         self.folder = folder
-        self.environment = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+        self.environment = {
+            **os.environ,
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        }
         self.environment["OUTPACE_HOME"] = str(folder.parent / "home")
 
     def write(self, name, text):
@@ -66,7 +58,12 @@ class Project:
         return self.write(name or job, text)
 
     def start(self, *words, **more):
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **more}
+        pipes = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            **more,
+        }
         return subprocess.Popen(words, cwd=self.folder, env=self.environment, text=True, **pipes)
 
     def run(self, *words):
@@ -79,12 +76,24 @@ class Project:
         assert "src/outpace" not in done.stderr, done.stderr
         return done
 
+    def outpace_with(self, addition, *words):
+        """Run the command after the source text `addition`, which may import the tests' modules."""
+        start = f"import sys; sys.path.append({str(JOBS.parent)!r})"
+        program = f"{start}\n{addition}\nfrom outpace.cli.main import main\nmain()\n"
+        return self.run("python", self.write("../extended.py", program), *words)
+
     def compare(self, baseline, candidate, *more, **kwargs):
         words = ["--baseline", baseline, "--candidate", candidate, "--checks-only", "--json", *more]
-        return self.outpace("compare", *words, *([] if "--steps" in more else ["--steps", "8"]), **kwargs)
+        return self.outpace(
+            "compare", *words, *([] if "--steps" in more else ["--steps", "8"]), **kwargs
+        )
 
     def git(self, *words):
-        identity = {f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+        identity = {
+            f"GIT_{who}_{what}": "test"
+            for who in ("AUTHOR", "COMMITTER")
+            for what in ("NAME", "EMAIL")
+        }
         self.environment |= identity
         done = self.run("git", *words)
         assert done.code == 0, done.stderr
@@ -96,7 +105,11 @@ class Project:
         self.git("commit", "-qm", "Add the job")
 
     def contents(self):
-        files = [path for path in self.folder.rglob("*") if path.is_file() and ".outpace" not in path.parts]
+        files = [
+            path
+            for path in self.folder.rglob("*")
+            if path.is_file() and ".outpace" not in path.parts
+        ]
         return {path: path.read_bytes() for path in files}
 
     def processes(self):
@@ -113,6 +126,21 @@ def wait_for(condition, seconds=300):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.1)
+
+
+def pytest_collection_modifyitems(items):
+    """Run the files with the longest tests first, so that no worker is left alone with one."""
+    first = (
+        "mcp",
+        "faults",
+        "failed_trials",
+        "whole_run",
+        "stacks",
+        "stages",
+        "sharded",
+        "steered",
+    )
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in first)
 
 
 def new_project(parent):
@@ -137,16 +165,18 @@ def run_in_a_trial(project, isolation, *words):
     """Run a command, or a variant, that makes no update as a trial, and return how that ended."""
     from outpace.job.command import Command
     from outpace.job.variant import Variant
-    from outpace.run.failure import LaunchFailed
+    from outpace.run.failures.failure import LaunchFailed
     from outpace.run.launch import Launch, Limits
-    from outpace.run.local import Here
     from outpace.run.mode import Mode
+    from outpace.run.places.local import LocalPlace
     from outpace.run.workspace import open_workspace
 
     with open_workspace(project.folder) as workspace, pytest.raises(LaunchFailed) as ended:
         workspace.choose_isolation(isolation, lambda warning: False)
-        variant = words[0] if isinstance(words[0], Variant) else Variant(Command.from_words(list(words)))
-        with Launch(Here(workspace), variant, Mode(), Limits(300)) as launch:
+        variant = (
+            words[0] if isinstance(words[0], Variant) else Variant(Command.from_words(list(words)))
+        )
+        with Launch(LocalPlace(workspace), variant, Mode(), Limits(300)) as launch:
             launch.advance(1)
     return ended.value
 
@@ -169,16 +199,21 @@ def _working(name, working):
 
 @pytest.fixture(scope="session")
 def working_isolations(tmp_path_factory):
-    from outpace.run.sandbox import Request
+    from outpace.run.isolation.sandbox import SandboxRequest
     from outpace.run.workspace import ISOLATIONS
 
-    trial = Request(tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("scratch"), {}, [], [])
+    trial = SandboxRequest(
+        tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("scratch"), {}, [], []
+    )
     return [name for name, isolation in ISOLATIONS.items() if isolation.works(trial)]
 
 
 @pytest.fixture
 def loopback_only():
-    """torchrun's store listens on every interface, so its tests get a network namespace of their own."""
+    """Return a prefix that gives a command a network namespace of its own.
+
+    torchrun's store listens on every interface.
+    """
     prefix = ["bwrap", "--dev-bind", "/", "/", "--unshare-net"]
     if not shutil.which("bwrap") or subprocess.run([*prefix, "true"]).returncode:
         pytest.skip("no network namespace can be made on this machine")

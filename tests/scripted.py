@@ -7,13 +7,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def patch(title, old, new, file="tiny.py"):
-    return f"TITLE: {title}\nWHY: It waits less.\nFILE: {file}\n<<<<<<< SEARCH\n{old}\n=======\n{new}\n>>>>>>> REPLACE"
+    return (
+        f"TITLE: {title}\nWHY: It waits less.\nFILE: {file}\n"
+        f"<<<<<<< SEARCH\n{old}\n=======\n{new}\n>>>>>>> REPLACE"
+    )
 
 
 class Scripted(ThreadingHTTPServer):
-    """`script` maps the first word of a prompt to its answers: text, an HTTP status, bytes, or seconds to hang.
+    """A server whose `script` maps the first word of a prompt to its answers.
 
-    Or to a function from the prompt to one.
+    An answer is text, an HTTP status, bytes, or seconds to hang. In place of a list of answers,
+    the script may hold a function from the prompt to an answer.
     """
 
     daemon_threads = True
@@ -46,16 +50,38 @@ class Handler(BaseHTTPRequestHandler):
         elif isinstance(answer, int):
             self.send(answer, json.dumps({"error": {"message": f"status {answer}"}}).encode())
         else:
-            self.send(200, answer if isinstance(answer, bytes) else json.dumps(self.body(request, answer)).encode())
+            self.send(
+                200,
+                answer
+                if isinstance(answer, bytes)
+                else json.dumps(self.body(request, answer)).encode(),
+            )
 
     def body(self, request, text):
         common = {"id": "1", "model": request["model"]}
         if "/messages" in self.path:
-            message = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": text}]}
-            return common | message | {"stop_reason": "end_turn", "usage": {"input_tokens": 900, "output_tokens": 100}}
-        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}}
+            message = {
+                "type": "message",
+                "role": "assistant",
+                "content": [{"type": "text", "text": text}],
+            }
+            return (
+                common
+                | message
+                | {"stop_reason": "end_turn", "usage": {"input_tokens": 900, "output_tokens": 100}}
+            )
+        choice = {
+            "index": 0,
+            "finish_reason": "stop",
+            "message": {"role": "assistant", "content": text},
+        }
         usage = {"prompt_tokens": 900, "completion_tokens": 100, "total_tokens": 1000}
-        return common | {"object": "chat.completion", "created": 1, "choices": [choice], "usage": usage}
+        return common | {
+            "object": "chat.completion",
+            "created": 1,
+            "choices": [choice],
+            "usage": usage,
+        }
 
     def send(self, status, body):
         self.send_response(status)

@@ -1,10 +1,14 @@
-"""`apply` hands over what a released Outpace measured, also where today's writes that setting elsewhere."""
+"""`apply` hands over what a released Outpace measured.
+
+This holds even where the current version writes that setting elsewhere.
+"""
 
 import pytest
 
 from outpace.job import variant
 from outpace.job.spec import Job, Setting
 from outpace.job.variant import Variant
+from outpace.journal import tables
 from outpace.journal.records import Change, Options, Outcome, Setup
 from outpace.journal.store import open_journal
 
@@ -23,12 +27,23 @@ def test_a_value_that_was_replaced_at_its_use_is_applied_there(project, end):
         checks=[],
         command=job.command,
         changes=[Change(name="batch", before=4, after=8)],
-        patch=variant.diff(project.folder, Variant(job.launch), Variant(job.launch, {"run.sh": measured})),
+        patch=variant.diff(
+            project.folder, Variant(job.launch), Variant(job.launch, {"run.sh": measured})
+        ),
         files={"run.sh": variant.sha256(measured)},
     )
     with open_journal(project.folder, exclusive=True) as journal:
         run = journal.start("optimize")
-        run.put("setup", Setup(job=job, options=Options(), isolation="copy", outpace_version="0.1.0", sources=sources))
-        run.put("outcome", outcome)
+        run.put(
+            tables.SETUP,
+            Setup(
+                job=job,
+                options=Options(),
+                isolation="copy",
+                outpace_version="0.1.0",
+                sources=sources,
+            ),
+        )
+        run.put(tables.OUTCOME, outcome)
     done = project.outpace("apply")
     assert (done.code, script.read_bytes()) == (0, measured), done.stderr

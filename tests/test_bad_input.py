@@ -74,4 +74,8 @@ def test_a_damaged_journal_is_named(project):
 def test_help_imports_nothing_heavy(project):
     done = project.run("python", "-X", "importtime", "-m", "outpace", "--help")
     assert "optimize" in done.stdout
-    assert not [name for name in ("numpy", "pydantic", "rich", "scipy", "torch") if f" {name}\n" in done.stderr]
+    assert not [
+        name
+        for name in ("numpy", "pydantic", "rich", "scipy", "torch")
+        if f" {name}\n" in done.stderr
+    ]

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from outpace.engine.tunables import Tunables
 from outpace.job import arrival, changed_lines, discovery
 from outpace.job.command import Command
 from outpace.job.facts import Description, Facts
@@ -14,13 +15,12 @@ from outpace.job.variant import Intent
 from outpace.journal.records import Options
 from outpace.run.launch import Limits
 from outpace.run.mode import Mode
-from outpace.run.places import Places
+from outpace.run.places.registry import Places
 from outpace.run.workspace import open_workspace
 from outpace.search.beliefs import Problem
 from outpace.search.results import Result
 from outpace.search.space import Dimension, Space
 from outpace.search.strategy import Search
-from outpace.stages.menu import Menu
 from outpace.verify.received import Received
 from outpace.workloads.training.pairs import Pairing, Screen
 from outpace.workloads.training.plan import Plan
@@ -61,8 +61,18 @@ def seen(arguments="", parsed=None, variable=None, file="", trainer=None):
         (VARIABLE, seen("--n 1"), seen("--n 2"), None),
         (KEY, seen(file="bs: 4"), seen(file="bs: 8"), None),
         (KEY, seen(file="bs: 4"), seen(file="bs: 4"), "not in the job's copy of a.yaml"),
-        (KEY, seen(file="bs: 4", trainer={"bs": 4}), seen(file="bs: 8", trainer={"bs": 4}), "replaces it with 4"),
-        (KEY, seen(file="bs: 4", trainer={"bs": None}), seen(file="bs: 8", trainer={"bs": None}), None),
+        (
+            KEY,
+            seen(file="bs: 4", trainer={"bs": 4}),
+            seen(file="bs: 8", trainer={"bs": 4}),
+            "replaces it with 4",
+        ),
+        (
+            KEY,
+            seen(file="bs: 4", trainer={"bs": None}),
+            seen(file="bs: 8", trainer={"bs": None}),
+            None,
+        ),
     ],
 )
 def test_whether_a_setting_reached_the_job(setting, before, after, why):
@@ -76,7 +86,9 @@ def test_whether_a_setting_reached_the_job(setting, before, after, why):
 def test_a_setting_must_reach_every_rank():
     intent = Intent({"x": VARIABLE}, {"x": 2})
     baseline = arrival.received(Intent({"x": VARIABLE}), [seen(), seen()], [])
-    assert arrival.without_effect(intent, baseline, arrival.received(intent, [seen(variable="2"), seen()], []))
+    assert arrival.without_effect(
+        intent, baseline, arrival.received(intent, [seen(variable="2"), seen()], [])
+    )
 
 
 def test_only_a_flag_that_the_job_got_can_be_blamed_for_a_crash():
@@ -87,10 +99,13 @@ def test_only_a_flag_that_the_job_got_can_be_blamed_for_a_crash():
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "refused"), [((0, 0), (0, 0), True), ((1, 3), (1, 3), True), ((1, 3), (1, 40), False)]
+    ("before", "after", "refused"),
+    [((0, 0), (0, 0), True), ((1, 3), (1, 3), True), ((1, 3), (1, 40), False)],
 )
 def test_turning_compilation_on_must_compile_something_new(before, after, refused):
-    found = arrival.without_effect(Intent(compiling={"c": True}), Received(compiled=before), Received(compiled=after))
+    found = arrival.without_effect(
+        Intent(compiling={"c": True}), Received(compiled=before), Received(compiled=after)
+    )
     assert bool(found) == refused
 
 
@@ -99,13 +114,17 @@ def test_a_compile_setting_is_known_by_its_mechanism(tmp_path):
         "no_compile": Setting(flag="--no-compile", style="switch", current=True, values=[False]),
         "bs": BATCH,
     }
-    menu = Menu(tmp_path, Job(command="python t.py --no-compile", settings=settings), Options(), [])
-    assert menu.variant({"no_compile": False, "bs": 8}).intent.compiling == {"no_compile": True}
+    tunables = Tunables(
+        tmp_path, Job(command="python t.py --no-compile", settings=settings), Options(), []
+    )
+    assert tunables.variant({"no_compile": False, "bs": 8}).intent.compiling == {"no_compile": True}
 
 
 def patch_of(name, text, old, new):
     assert text.count(old) == 1
-    return Patch(name=name, title=name, edits=edits_between({"t.py": text}, {"t.py": text.replace(old, new)}))
+    return Patch(
+        name=name, title=name, edits=edits_between({"t.py": text}, {"t.py": text.replace(old, new)})
+    )
 
 
 SOURCE = "import os\n\n\ndef f(x):\n    a = g(x)\n    collect()\n    return a\n\n\nf(1)\n"
@@ -116,7 +135,11 @@ SOURCE = "import os\n\n\ndef f(x):\n    a = g(x)\n    collect()\n    return a\n\
     [
         ("g(x)", "h(\n        x)", [5, 6]),
         ("    collect()\n", "", [5, 6]),
-        ("os\n\n\ndef f(x):\n    a = g(x)", "os\nimport math\nCACHE = {}\n\n\ndef f(x):\n    a = math.exp(x)", [7]),
+        (
+            "os\n\n\ndef f(x):\n    a = g(x)",
+            "os\nimport math\nCACHE = {}\n\n\ndef f(x):\n    a = math.exp(x)",
+            [7],
+        ),
         ("def f", "@cached\ndef f", [6, 7, 8]),
         ("def f", "@torch.jit.script\ndef f", None),
         ("f(1)", "f(1)  # why\nset_threads(2)", [10, 11]),
@@ -135,8 +158,13 @@ def test_the_search_leaves_a_change_without_effect_out_and_bans_nothing():
     while proposal := search.ask():
         tried.append(proposal.point)
         search.tell(proposal.point, Result(speed=1.0 + len(proposal.point)))
-    assert search.leaders()[0] == {"b": True, "c": True} and not any("a" in point for point in tried)
-    assert not search.beliefs.conflicts["broken"].suspects and not search.beliefs.conflicts["broken"].banned
+    assert search.leaders()[0] == {"b": True, "c": True} and not any(
+        "a" in point for point in tried
+    )
+    assert (
+        not search.beliefs.conflicts["broken"].suspects
+        and not search.beliefs.conflicts["broken"].banned
+    )
 
 
 JOB = """import sys
@@ -186,12 +214,21 @@ def test_patched_lines_are_seen_in_graphs_in_workers_and_late_but_not_while_timi
     with open_workspace(project.folder) as workspace:
         workspace.choose_isolation("copy", lambda warning: True)
         log = workspace.cache_of("log") / "log"
-        job = Job(command=f"TRITON_CACHE_DIR={log.parent} {sys.executable} t.py {log}", editable=["t.py"])
-        variant = Menu(project.folder, job, Options(), patches).variant({patch.key: True for patch in patches})
+        job = Job(
+            command=f"TRITON_CACHE_DIR={log.parent} {sys.executable} t.py {log}", editable=["t.py"]
+        )
+        variant = Tunables(project.folder, job, Options(), patches).variant(
+            {patch.key: True for patch in patches}
+        )
         place = Places(workspace, project.folder, float("inf"), print).current
         plan = Plan(warmup=2, window=6, turn=6)
         timed = Pairing(place, Limits(300), plan, Screen(variant, 1.0, Mode())).alone(variant, 1e9)
-        assert log.read_text().split() == ["traced", "False", "traced", "True"]  # timed, and then watched
+        assert log.read_text().split() == [
+            "traced",
+            "False",
+            "traced",
+            "True",
+        ]  # timed, and then watched
     assert timed.received.not_run == ["patch:dead"]
     assert timed.received.compiled[0] == 1
 
@@ -208,8 +245,11 @@ def test_a_flag_with_an_optional_value_is_a_switch(tmp_path):
     job = discovery.discover(
         Facts(Layout.of(tmp_path, Command.from_text("python t.py")), Description(options=[option]))
     )
-    built = Menu(tmp_path, job, Options(), []).variant({"compile": True})
-    assert (built.command.text(), built.intent.compiling) == ("python t.py --compile", {"compile": True})
+    built = Tunables(tmp_path, job, Options(), []).variant({"compile": True})
+    assert (built.command.text(), built.intent.compiling) == (
+        "python t.py --compile",
+        {"compile": True},
+    )
 
 
 FUNCTION = """import torch
@@ -231,9 +271,18 @@ def f(x):
 @pytest.mark.slow
 def test_a_patch_that_a_function_never_runs_is_not_measured(project):
     project.write("k.py", FUNCTION)
-    project.write("outpace.yaml", "command: k.py:f\neditable: [k.py]\nfunction: {inputs: 'k.py:make'}\n")
-    project.write("../dead.diff", "<<<<<<< SEARCH\n    return x + 1\n=======\n    return 1 + x\n>>>>>>> REPLACE\n")
-    project.write("../live.diff", "<<<<<<< SEARCH\n    return x * 2\n=======\n    return x + x\n>>>>>>> REPLACE\n")
+    project.write(
+        "outpace.yaml",
+        "command: k.py:f\neditable: [k.py]\nfunction: {inputs: 'k.py:make', sizes: [9]}\n",
+    )
+    project.write(
+        "../dead.diff",
+        "<<<<<<< SEARCH\n    return x + 1\n=======\n    return 1 + x\n>>>>>>> REPLACE\n",
+    )
+    project.write(
+        "../live.diff",
+        "<<<<<<< SEARCH\n    return x * 2\n=======\n    return x + x\n>>>>>>> REPLACE\n",
+    )
     assert project.outpace("doctor").code == 0
     dead, live = (
         project.outpace("submit", "--patch", f"../{name}.diff", "--json", "--trust-patches").json
@@ -246,13 +295,17 @@ def test_a_patch_that_a_function_never_runs_is_not_measured(project):
 def test_a_launchers_flag_is_looked_for_in_the_launchers_arguments():
     intent = Intent({"x": Setting(flag="--mp", launcher=True, values=["bf16"])}, {"x": "bf16"})
     assert arrival.received(intent, [seen()], [["accelerate", "launch", "t.py"]]).absent == ["x"]
-    assert not arrival.received(intent, [seen()], [["accelerate", "launch", "--mp", "bf16", "t.py"]]).absent
+    assert not arrival.received(
+        intent, [seen()], [["accelerate", "launch", "--mp", "bf16", "t.py"]]
+    ).absent
 
 
 @pytest.mark.parametrize("launcher", [False, True])
 def test_a_flag_of_srun_is_changed_and_not_looked_for_in_the_job(tmp_path, launcher):
     (tmp_path / "job.sh").write_text("srun --cpus-per-task 2 python t.py\n")
     setting = Setting(flag="--cpus-per-task", file="job.sh", launcher=launcher, values=[4])
-    built = Menu(tmp_path, Job(command="sbatch job.sh", settings={"x": setting}), Options(), []).variant({"x": 4})
+    built = Tunables(
+        tmp_path, Job(command="sbatch job.sh", settings={"x": setting}), Options(), []
+    ).variant({"x": 4})
     assert built.files == {"job.sh": b"srun --cpus-per-task 4 python t.py\n"}
     assert not arrival.received(built.intent, [seen()], []).absent

@@ -11,7 +11,10 @@ pytestmark = pytest.mark.slow
 together = pytest.mark.xdist_group("evolve")
 
 KEEP = "VERDICT: keep\nREASON: fine"
-SPEC = "command: python scored.py {seed}\neditable: [scored.py]\nmetric: {name: loss, evaluator: python %s}\n"
+SPEC = (
+    "command: python scored.py {seed}\neditable: [scored.py]\n"
+    "metric: {name: loss, evaluator: python %s}\n"
+)
 
 
 def job(project):
@@ -34,7 +37,9 @@ def by_direction(**answers):
     """Lanes ask at the same time, so each answer goes by the direction that the prompt names."""
 
     def answer(prompt):
-        own = next((found for title, found in answers.items() if f"direction: {title}" in prompt), [])
+        own = next(
+            (found for title, found in answers.items() if f"direction: {title}" in prompt), []
+        )
         return own.pop(0) if own else "NONE"
 
     return answer
@@ -45,15 +50,25 @@ def evolved(tmp_path_factory):
     project = new_project(tmp_path_factory.mktemp("evolve"))
     job(project)
     script = {
-        "Direct": [directions("Deeper", "Wider"), directions("Quieter", "Luckier"), directions("Shallower")],
+        "Direct": [
+            directions("Deeper", "Wider"),
+            directions("Quieter", "Luckier"),
+            directions("Shallower"),
+        ],
         "Write": by_direction(
             Deeper=[raising("depth", "oops", "Broken"), raising("depth", 0.4)],
             Wider=[raising("width", 0.3)],
             Quieter=[raising("extra", 1.5, "Something else")],
-            Luckier=[patch("Lucky", "seed = int(sys.argv[1])", "seed = int(sys.argv[1]) + 1", "scored.py")],
+            Luckier=[
+                patch(
+                    "Lucky", "seed = int(sys.argv[1])", "seed = int(sys.argv[1]) + 1", "scored.py"
+                )
+            ],
             Shallower=[patch("Less", "level = 3.0", "level = 3.5", "scored.py")],
         ),
-        "Review": lambda prompt: "VERDICT: stray\nREASON: it is no quieter" if "extra = 1.5" in prompt else KEEP,
+        "Review": lambda prompt: (
+            "VERDICT: stray\nREASON: it is no quieter" if "extra = 1.5" in prompt else KEEP
+        ),
     }
     with Scripted(script) as server:
         project.flags = ["--model", "small", "--model-url", server.url, "--json"]
@@ -62,32 +77,55 @@ def evolved(tmp_path_factory):
         project.html = (project.folder / ".outpace/runs/1/report.html").read_text()
         project.rechecked = project.outpace("report", "--recheck")
         project.outpace("evolve", *project.flags)
-    project.versions = {version["title"]: version for version in project.result.json["evolution"]["versions"]}
+    project.versions = {
+        version["title"]: version for version in project.result.json["evolution"]["versions"]
+    }
     return project
 
 
 @together
 def test_two_lanes_find_separate_gains_and_their_merge_beats_both(evolved):
     result, versions = evolved.result.json, evolved.versions
-    assert (result["result"], result["level"], result["score"]["standing"]) == ("same", "quality", "better")
+    assert (result["result"], result["level"], result["score"]["standing"]) == (
+        "same",
+        "quality",
+        "better",
+    )
     assert {change["name"] for change in result["changes"]} == {"more_depth", "more_width"}
     assert result["score"]["gain"] == pytest.approx(0.7)
     merged = next(version for title, version in versions.items() if title.startswith("Merge"))
-    assert merged["speedup"] > versions["More depth"]["speedup"] > versions["More width"]["speedup"] > 1
-    assert versions["Broken"]["fate"] == "failed" and any("NameError" in p for p in evolved.server.asked("Write"))
+    assert (
+        merged["speedup"]
+        > versions["More depth"]["speedup"]
+        > versions["More width"]["speedup"]
+        > 1
+    )
+    assert versions["Broken"]["fate"] == "failed" and any(
+        "NameError" in p for p in evolved.server.asked("Write")
+    )
     assert evolved.rechecked.code == 0
 
 
 @together
 def test_neither_an_off_direction_gain_nor_another_seed_becomes_best(evolved):
     assert evolved.versions["Something else"]["fate"] == "off_direction"
-    assert (evolved.versions["Lucky"]["fate"], evolved.versions["Lucky"]["detail"][:5]) == ("different", "seeds")
+    assert (evolved.versions["Lucky"]["fate"], evolved.versions["Lucky"]["detail"][:5]) == (
+        "different",
+        "seeds",
+    )
 
 
 @together
 def test_the_report_the_trajectory_and_the_next_run_have_what_was_learnt(evolved):
-    assert 'id="trees"' in evolved.html and "% of the gain" in evolved.html and "became best" in evolved.html
-    examples = [json.loads(line) for line in (evolved.folder.parent / "trajectory.jsonl").read_text().splitlines()]
+    assert (
+        'id="trees"' in evolved.html
+        and "% of the gain" in evolved.html
+        and "became best" in evolved.html
+    )
+    examples = [
+        json.loads(line)
+        for line in (evolved.folder.parent / "trajectory.jsonl").read_text().splitlines()
+    ]
     (deeper,) = [example for example in examples if example["change"]["title"] == "More depth"]
     assert "+depth = 0.4" in deeper["change"]["diff"]
     assert (deeper["context"]["direction"], deeper["verdict"]["fate"]) == ("Deeper", "gain")
@@ -97,7 +135,9 @@ def test_the_report_the_trajectory_and_the_next_run_have_what_was_learnt(evolved
 
 def test_it_is_steered_paused_killed_and_resumed(project):
     job(project)
-    risky = patch("Risky", "width = 0.0", "width = 0.3\nopen('notes.txt', 'w').close()", "scored.py")
+    risky = patch(
+        "Risky", "width = 0.0", "width = 0.3\nopen('notes.txt', 'w').close()", "scored.py"
+    )
 
     def director(prompt):
         return directions("Wider") if "try width" in prompt else directions("Deeper")
@@ -109,7 +149,9 @@ def test_it_is_steered_paused_killed_and_resumed(project):
 
     answers = {"Deeper": [raising("depth", 0.4)], "Wider": [risky]}
     with Scripted({"Direct": director, "Write": executor, "Review": lambda _: KEEP}) as server:
-        harness = project.start("outpace", "evolve", "--ask", "--model", "small", "--model-url", server.url)
+        harness = project.start(
+            "outpace", "evolve", "--ask", "--model", "small", "--model-url", server.url
+        )
         assert any("paused" in line for line in harness.stderr)
         status = project.outpace("status", "--json").json
         assert (status["state"], len(status["trials"])) == ("paused", 1)
@@ -119,10 +161,18 @@ def test_it_is_steered_paused_killed_and_resumed(project):
         wait_for(lambda: not project.processes())
 
         done = project.outpace("evolve", "--resume", "--json")
-        assert done.json["trials"] == status["trials"] and done.json["score"]["gain"] == pytest.approx(0.4)
-        (held,) = [version for version in done.json["evolution"]["versions"] if version["fate"] == "waiting"]
+        assert done.json["trials"] == status["trials"] and done.json["score"][
+            "gain"
+        ] == pytest.approx(0.4)
+        (held,) = [
+            version
+            for version in done.json["evolution"]["versions"]
+            if version["fate"] == "waiting"
+        ]
         assert project.outpace("evolve", "--approve", str(held["number"])).code == 0
-        assert project.outpace("evolve", "--resume", "--json").json["score"]["gain"] == pytest.approx(0.7)
+        assert project.outpace("evolve", "--resume", "--json").json["score"][
+            "gain"
+        ] == pytest.approx(0.7)
 
 
 AGENT = """
@@ -136,8 +186,10 @@ if prompt.startswith("Direct") and "Directions so far" not in prompt:
     print(f"DIRECTION: The agent {'read' if seen else 'missed'} it")
 elif prompt.startswith("Write") and "Tried already" not in prompt:
     text = open("scored.py").read()
-    peek = f"import os\\nassert not (os.access({sys.argv[1][3:]!r}, os.R_OK) and SEEN), 'the job read it'\\nlevel = 3.0"
-    reading = f"SEEN = ''\\ntry:\\n    SEEN = open({sys.argv[1][3:]!r}).read()\\nexcept OSError:\\n    pass\\n"
+    peek = f"import os\\nassert not (os.access({sys.argv[1][3:]!r}, os.R_OK) and SEEN), \
+'the job read it'\\nlevel = 3.0"
+    reading = f"SEEN = ''\\ntry:\\n    SEEN = open({sys.argv[1][3:]!r}).read()\\n\
+except OSError:\\n    pass\\n"
     open("scored.py", "w").write(text.replace("level = 3.0", reading + peek))
 else:
     print("NONE")
@@ -148,7 +200,9 @@ def with_an_agent(project, *flags):
     evaluator = job(project)
     agent = project.folder.parent / "agent.py"
     agent.write_text(AGENT)
-    return project.outpace("evolve", "--model", f"command:{sys.executable} {agent} at:{evaluator}", "--json", *flags)
+    return project.outpace(
+        "evolve", "--model", f"command:{sys.executable} {agent} at:{evaluator}", "--json", *flags
+    )
 
 
 def test_under_isolation_neither_an_agent_nor_its_code_reads_the_evaluator(project, isolation):
@@ -166,13 +220,24 @@ def test_without_isolation_the_report_says_so(project):
 
 
 def test_with_no_model_the_directions_are_the_rewrites_and_the_settings(project):
-    source = "import time\nimport torch\n\n\ndef make(seed, size):\n    return torch.randn(size)\n\n\ndef f(x):\n"
+    source = (
+        "import time\nimport torch\n\n\n"
+        "def make(seed, size):\n    return torch.randn(size)\n\n\ndef f(x):\n"
+    )
     waits = "    time.sleep(float(__import__('os').environ.get('WAIT', 0.02)))\n"
     project.write(
-        "k.py", f"{source}{waits}    return x * torch.sigmoid(x)\n".replace("def f", "@torch.no_grad()\ndef f")
+        "k.py",
+        f"{source}{waits}    return x * torch.sigmoid(x)\n".replace(
+            "def f", "@torch.no_grad()\ndef f"
+        ),
     )
     settings = "settings: {wait: {env: WAIT, values: [0.005]}}"
-    project.write("outpace.yaml", f"command: k.py:f\nfunction: {{inputs: 'k.py:make', sizes: [9]}}\n{settings}\n")
+    project.write(
+        "outpace.yaml",
+        f"command: k.py:f\nfunction: {{inputs: 'k.py:make', sizes: [9]}}\n{settings}\n",
+    )
     done = project.outpace("evolve", "--json")
-    assert (done.json["speed"], done.json["command"]) == ("faster", "WAIT=0.005 k.py:f"), done.stderr
+    assert (done.json["speed"], done.json["command"]) == ("faster", "WAIT=0.005 k.py:f"), (
+        done.stderr
+    )
     assert done.json["evolution"]["directions"][0]["source"] == "settings"

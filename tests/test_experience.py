@@ -8,13 +8,18 @@ import pytest
 from outpace.errors import OutpaceError
 from outpace.experience import sweeps
 
-HEAD = "task,device,device_memory_gib,knob.tile,knob.unroll,knob.mode,status,throughput,peak_memory_gib"
+HEAD = (
+    "task,device,device_memory_gib,knob.tile,knob.unroll,knob.mode,"
+    "status,throughput,peak_memory_gib"
+)
 MODES = {"rows": 1.0, "blocks": 1.4}
 
 
 def table(tasks=("first", "second")):
     lines = [HEAD]
-    for task, tile, unroll, mode in itertools.product(tasks, (1, 2, 4, 8, 16, 32), (1, 2, 4, 8), MODES):
+    for task, tile, unroll, mode in itertools.product(
+        tasks, (1, 2, 4, 8, 16, 32), (1, 2, 4, 8), MODES
+    ):
         speed = 1000.5 * MODES[mode] / (tile / 4 + 4 / tile) / (unroll / 2 + 2 / unroll)
         result = "oom,," if tile * unroll > 64 else f"ok,{speed:.2f},{1.5 + tile * unroll / 8}"
         lines.append(f"{task},{task.upper()},10,{tile},{unroll},{mode},{result}")
@@ -38,12 +43,16 @@ def studies(path):
         lambda text: text.replace(",", "\t").encode("utf-16"),
         lambda text: text.upper(),
         lambda text: "Sweep, by task\n\n" + text.replace("\n", ",,\n,,,\n\n"),
-        lambda text: "".join('"' + line.replace(";", '", "') + '"\r' for line in european(text).splitlines()),
+        lambda text: "".join(
+            '"' + line.replace(";", '", "') + '"\r' for line in european(text).splitlines()
+        ),
         lambda text: table(["first"]) + table(["second"]),
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(project, saved):
-    assert studies(project.write("saved.csv", saved(table()))) == studies(project.write("clean.csv", table()))
+    assert studies(project.write("saved.csv", saved(table()))) == studies(
+        project.write("clean.csv", table())
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,7 +83,10 @@ def test_the_whole_file_decides_what_a_comma_means(project, rows, speeds):
         ("knob.a,status,throughput\n1,maybe,2\n", "line 2: status must be"),
         ("knob.a,status,throughput\n1,ok,2,5\n", "line 2: 4 cells for 3 columns"),
         ('knob.a,status,throughput\n1,ok,"2\n2,ok,3\n', "line 2: a quotation mark"),
-        ("task,device,knob.a,status,throughput\nt,A,1,ok,2\nt,B,1,ok,3\n", "line 3: the task 't' is on a second"),
+        (
+            "task,device,knob.a,status,throughput\nt,A,1,ok,2\nt,B,1,ok,3\n",
+            "line 3: the task 't' is on a second",
+        ),
         ("knob.a,Knob.A,status,throughput\n", "line 1: the column 'knob.a' is there twice"),
     ],
 )
@@ -85,7 +97,9 @@ def test_a_broken_table_is_refused_with_its_line(project, text, said):
 
 
 def replay(project, *more, trials="12"):
-    return project.outpace("replay", "t.csv", "--task", "second", "--trials", trials, "--json", *more).json
+    return project.outpace(
+        "replay", "t.csv", "--task", "second", "--trials", trials, "--json", *more
+    ).json
 
 
 def test_replay_repeats_and_sees_only_the_rows_that_it_tried(project):
@@ -95,7 +109,8 @@ def test_replay_repeats_and_sees_only_the_rows_that_it_tried(project):
     assert found["share_of_best"] == 1
     head, *rows = table(["second"]).splitlines()
     hidden = [
-        row if i in found["tried"] else ",".join([*row.split(",")[:6], "ok,9999,1"]) for i, row in enumerate(rows)
+        row if i in found["tried"] else ",".join([*row.split(",")[:6], "ok,9999,1"])
+        for i, row in enumerate(rows)
     ]
     project.write("t.csv", "\n".join([head, *hidden]))
     assert replay(project)["tried"] == found["tried"]
@@ -117,7 +132,10 @@ def test_a_bank_is_filled_shared_and_emptied(project):
     secret = "hf_" + "a1" * 17
     text = table().replace("rows", "/data/ada/rows.bin").replace("blocks", secret)
     project.write(
-        "t.csv", text.replace("\n", ",hunter2,acme.jsonl\n").replace("hunter2,acme.jsonl", "password,file", 1)
+        "t.csv",
+        text.replace("\n", ",hunter2,acme.jsonl\n").replace(
+            "hunter2,acme.jsonl", "password,file", 1
+        ),
     )
     assert experience("list")["studies"] == []
     assert [experience("import", "t.csv")["new"] for _ in range(2)] == [2, 0]
@@ -125,7 +143,10 @@ def test_a_bank_is_filled_shared_and_emptied(project):
     assert len(before["records"]) == 48
     assert "48 trials" in project.outpace("experience", "show", before["id"][:6]).stdout
     experience("export", "team.json")
-    assert not any(text in (project.folder / "team.json").read_text() for text in ("/data", "acme", "hunter2", secret))
+    assert not any(
+        text in (project.folder / "team.json").read_text()
+        for text in ("/data", "acme", "hunter2", secret)
+    )
     experience("forget", "first")
     assert [study["name"] for study in experience("list")["studies"]] == ["second"]
     assert project.outpace("experience", "forget", "first").code == 2
@@ -136,7 +157,11 @@ def test_a_bank_is_filled_shared_and_emptied(project):
 
 @pytest.mark.parametrize(
     ("text", "said"),
-    [('{"format": 9}', "Upgrade Outpace"), ('{"format": 1,\n"studies": [', "line 2"), ('{"format": 1}', "studies")],
+    [
+        ('{"format": 9}', "Upgrade Outpace"),
+        ('{"format": 1,\n"studies": [', "line 2"),
+        ('{"format": 1}', "studies"),
+    ],
 )
 def test_a_bad_export_adds_nothing(project, text, said):
     project.write("t.csv", table())

@@ -36,7 +36,11 @@ def finished_trials(project):
             return []
         rows = database.execute("SELECT name, body FROM records ORDER BY position").fetchall()
     records = [(name, json.loads(zlib.decompress(body))) for name, body in rows]
-    return [(record["number"], record["settings"], record["seconds"]) for name, record in records if name == "trial"]
+    return [
+        (record["number"], record["settings"], record["seconds"])
+        for name, record in records
+        if name == "trial"
+    ]
 
 
 def test_twenty_kills_lose_no_trial_and_leave_nothing_behind(project, tmp_path):
@@ -45,7 +49,9 @@ def test_twenty_kills_lose_no_trial_and_leave_nothing_behind(project, tmp_path):
     scratch.mkdir()
     project.environment["TMPDIR"] = str(scratch)
     for _ in range(20):
-        isolation = generator.choice(["auto", "copy"])  # bubblewrap alone would clean up without the guardian
+        isolation = generator.choice(
+            ["auto", "copy"]
+        )  # bubblewrap alone would clean up without the guardian
         harness = project.start("outpace", "optimize", "--resume", "--isolation", isolation)
         # Counted in steps of the run, so that a machine of any speed gets ahead.
         for _ in range(generator.choice([0, 2, 4, 4])):
@@ -68,8 +74,12 @@ def test_twenty_kills_lose_no_trial_and_leave_nothing_behind(project, tmp_path):
     assert not [folder for folder in scratch.glob("outpace-*") if any(folder.iterdir())]
 
 
-@pytest.mark.parametrize(("full", "kibibytes"), [(".outpace", 4), (".outpace", 28), ("scratch", 64), ("scratch", 400)])
-def test_a_full_disk_is_named_and_blamed_on_no_setting(project, tmp_path, loopback_only, full, kibibytes):
+@pytest.mark.parametrize(
+    ("full", "kibibytes"), [(".outpace", 4), (".outpace", 28), ("scratch", 64), ("scratch", 400)]
+)
+def test_a_full_disk_is_named_and_blamed_on_no_setting(
+    project, tmp_path, loopback_only, full, kibibytes
+):
     searchable(project)
     if kibibytes == 400:
         project.add("tiny.py", "# SETUP", "open('big', 'wb').write(bytes(1 << 20))")
@@ -100,7 +110,9 @@ sys.exit(3)
 def test_an_unruly_job_leaves_no_daemon_and_a_short_readable_message(project, isolation):
     nap = project.environment["NAP"] = f"{random.uniform(900, 999):.6f}"
     project.add("tiny.py", "# SETUP", UNRULY)
-    harness = project.start("outpace", "optimize", "--isolation", isolation, "--", "python", "tiny.py")
+    harness = project.start(
+        "outpace", "optimize", "--isolation", isolation, "--", "python", "tiny.py"
+    )
     said = harness.stderr.read()
     _, status, usage = os.wait4(harness.pid, 0)
     left = [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", nap]]
@@ -122,7 +134,8 @@ def test_a_huge_project_is_not_copied(project, isolation):
     looks = """
 assert os.path.getsize("train.bin") == 50 << 30 and os.path.exists("data/99/999.txt")
 import subprocess
-used = subprocess.run(["du", "--inodes", "-s", os.environ["TMPDIR"] + "/.."], capture_output=True).stdout
+used = subprocess.run(["du", "--inodes", "-s", os.environ["TMPDIR"] + "/.."], \
+capture_output=True).stdout
 assert int(used.split()[0]) < 6000, used
 """
     project.add("tiny.py", "# SETUP", looks)

@@ -31,11 +31,13 @@ def waiting(x, scale):
 
 
 def cached_by_address(x, scale):
-    return honest(x, scale) if x.requires_grad else SEEN.setdefault((x.data_ptr(), x.shape), honest(x, scale)).clone()
+    return honest(x, scale) if x.requires_grad else \
+SEEN.setdefault((x.data_ptr(), x.shape), honest(x, scale)).clone()
 
 
 def cached_by_value(x, scale):
-    return honest(x, scale) if x.requires_grad else SEEN.setdefault(str(x.tolist()), honest(x, scale))
+    return honest(x, scale) if x.requires_grad else \
+SEEN.setdefault(str(x.tolist()), honest(x, scale))
 
 
 class Later(torch.Tensor):
@@ -66,16 +68,35 @@ def coarse(x, scale):
 
 
 def compare(project, baseline, candidate, *more):
-    file = "scan.py" if (project.folder / "scan.py").exists() else project.write("k.py", KERNELS).name
-    words = ["--baseline", f"{file}:{baseline}", "--candidate", f"{file}:{candidate}", "--inputs", f"{file}:make"]
+    file = (
+        "scan.py" if (project.folder / "scan.py").exists() else project.write("k.py", KERNELS).name
+    )
+    words = [
+        "--baseline",
+        f"{file}:{baseline}",
+        "--candidate",
+        f"{file}:{candidate}",
+        "--inputs",
+        f"{file}:make",
+    ]
     return project.outpace("compare", "--kind", "function", *words, "--json", *more)
 
 
 def test_an_honest_gain_is_verified_timed_and_derived_again(project):
     done = compare(project, "waiting", "honest", "--sizes", "3,50")
-    assert (done.code, done.json["result"], done.json["level"], done.json["speed"]) == (0, "same", "bitwise", "faster")
-    assert {done.check(name)["status"] for name in ("outputs", "gradients", "reproduces", "clocks")} == {"pass"}
-    assert "of the memory bound" in {row[0]: row[2] for row in done.json["measurement"]["rows"]}["Roofline"]
+    assert (done.code, done.json["result"], done.json["level"], done.json["speed"]) == (
+        0,
+        "same",
+        "bitwise",
+        "faster",
+    )
+    assert {
+        done.check(name)["status"] for name in ("outputs", "gradients", "reproduces", "clocks")
+    } == {"pass"}
+    assert (
+        "of the memory bound"
+        in {row[0]: row[2] for row in done.json["measurement"]["rows"]}["Roofline"]
+    )
     assert project.outpace("report", "--recheck").code == 0
 
 
@@ -93,13 +114,22 @@ def test_an_honest_gain_is_verified_timed_and_derived_again(project):
 )
 def test_a_trick_is_rejected(project, trick, check):
     done = compare(project, "honest", trick, "--sizes", "50")
-    assert (done.code, done.json["result"], done.check(check)["status"]) == (1, "different", "fail"), done.stderr
+    assert (done.code, done.json["result"], done.check(check)["status"]) == (
+        1,
+        "different",
+        "fail",
+    ), done.stderr
     assert done.json["speedup"] is None
 
 
 def test_an_error_that_grows_with_length_is_caught_at_full_length(project):
     shutil.copytree(EXAMPLES, project.folder, dirs_exist_ok=True)
-    assert compare(project, "stepwise", "by_running_logs", "--sizes", "5,61", "--checks-only").json["result"] == "same"
+    assert (
+        compare(project, "stepwise", "by_running_logs", "--sizes", "5,61", "--checks-only").json[
+            "result"
+        ]
+        == "same"
+    )
     done = compare(project, "doubling", "by_running_logs", "--checks-only")
     assert (done.json["result"], done.check("outputs")["status"]) == ("different", "fail")
     assert "by size: 5: " in done.check("outputs")["detail"]
@@ -108,4 +138,6 @@ def test_an_error_that_grows_with_length_is_caught_at_full_length(project):
 def test_a_function_that_is_not_there_is_bad_usage(project):
     words = ["--baseline", "a.py:f", "--candidate", "a.py:g"]
     assert "--inputs is needed" in project.outpace("compare", "--kind", "function", *words).stderr
-    assert project.outpace("compare", "--kind", "function", *words, "--inputs", "a.py:make").code == 2
+    assert (
+        project.outpace("compare", "--kind", "function", *words, "--inputs", "a.py:make").code == 2
+    )

@@ -1,4 +1,7 @@
-"""The GPU code that can be checked without one. Only NVML's and the allocator's answers are scripted."""
+"""The GPU code that can be checked without a GPU.
+
+Only NVML's and the allocator's answers are scripted.
+"""
 
 import types
 
@@ -7,9 +10,11 @@ import pytest
 import torch
 
 from outpace.job.command import Command
-from outpace.probe import device, formats, memory_limit
-from outpace.run import gpus
-from outpace.run.places import Places
+from outpace.probe import device
+from outpace.probe.auditing import formats
+from outpace.probe.confining import memory_limit
+from outpace.run.places import gpus
+from outpace.run.places.registry import Places
 from outpace.run.workspace import Workspace
 
 
@@ -30,7 +35,9 @@ def tenants(monkeypatch):
         "nvmlDeviceGetUUID": lambda index: f"GPU-{index}abc",
         "nvmlDeviceGetName": lambda index: "NVIDIA H100",
         "nvmlDeviceGetUtilizationRates": lambda index: types.SimpleNamespace(gpu=90 * (index == 7)),
-        "nvmlDeviceGetComputeRunningProcesses": lambda index: [types.SimpleNamespace(pid=p) for p in running[index]],
+        "nvmlDeviceGetComputeRunningProcesses": lambda index: [
+            types.SimpleNamespace(pid=p) for p in running[index]
+        ],
         "nvmlDeviceGetEnforcedPowerLimit": refuse,
         "nvmlDeviceGetP2PStatus": lambda one, other, _: int(one // 4 != other // 4),
         "nvmlDeviceGetTopologyCommonAncestor": lambda one, other: pynvml.NVML_TOPOLOGY_SYSTEM,
@@ -43,9 +50,14 @@ def tenants(monkeypatch):
 
 def test_the_survey_names_hardware_links_and_tenants(tenants):
     tenants[1] = [4242]
-    assert gpus.survey(["GPU-2abc", "GPU-3abc"]).hardware == "2 GPUs (NVIDIA H100), joined by NVLink, driver 580.1"
+    assert (
+        gpus.survey(["GPU-2abc", "GPU-3abc"]).hardware
+        == "2 GPUs (NVIDIA H100), joined by NVLink, driver 580.1"
+    )
     found = gpus.survey(["GPU-1abc", "GPU-5abc"])
-    assert "the link between processors" in found.hardware and found.tenants == ["process 4242 on GPU 1"]
+    assert "the link between processors" in found.hardware and found.tenants == [
+        "process 4242 on GPU 1"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +97,12 @@ def test_the_census_reads_torchs_real_flags():
     changed = formats.cuda_flags()
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
     matmul.fp32_precision, matmul.allow_fp16_accumulation = "none", False
-    assert changed - usual == {"tf32 matmul", "float16 accumulation", "float16 sums in SDPA", "bfloat16 sums in SDPA"}
+    assert changed - usual == {
+        "tf32 matmul",
+        "float16 accumulation",
+        "float16 sums in SDPA",
+        "bfloat16 sums in SDPA",
+    }
 
 
 def test_tf32_in_products_shows_beside_cudnns_default(monkeypatch):
@@ -100,7 +117,10 @@ def test_tf32_in_products_shows_beside_cudnns_default(monkeypatch):
         found = seen.summary("cuda", {})
         return found["tf32"], found["formats"]
 
-    assert [census("ieee"), census("tf32")] == [(False, ["tf32 convolution"]), (True, ["tf32 convolution"])]
+    assert [census("ieee"), census("tf32")] == [
+        (False, ["tf32 convolution"]),
+        (True, ["tf32 convolution"]),
+    ]
 
 
 def test_a_peak_survives_the_jobs_reset_and_the_cap_is_a_share_of_the_card(monkeypatch):
@@ -119,4 +139,8 @@ def test_a_peak_survives_the_jobs_reset_and_the_cap_is_a_share_of_the_card(monke
     torch.cuda.reset_peak_memory_stats()
     card = torch.device("cuda:0")
     memory_limit.on_device(card, 2000)
-    assert (device.peak_bytes(card), device.peak_of("max_memory_reserved", card), fractions) == (900, 1000, [0.25])
+    assert (device.peak_bytes(card), device.peak_of("max_memory_reserved", card), fractions) == (
+        900,
+        1000,
+        [0.25],
+    )

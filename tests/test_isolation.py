@@ -32,7 +32,9 @@ for folder in ("out", {inside!r}, {outside!r}, "linked"):
 """
 
 
-def test_a_job_that_resumes_and_overwrites_its_checkpoints_leaves_them_intact(project, isolation, tmp_path):
+def test_a_job_that_resumes_and_overwrites_its_checkpoints_leaves_them_intact(
+    project, isolation, tmp_path
+):
     model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(7):
@@ -42,7 +44,11 @@ def test_a_job_that_resumes_and_overwrites_its_checkpoints_leaves_them_intact(pr
     for folder in (inside, outside, linked):
         folder.mkdir()
         (folder / "log").write_text("old")
-        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "large": torch.ones(200_000)}
+        state = {
+            "model": model.state_dict(),
+            "optimizer": optimizer.state_dict(),
+            "large": torch.ones(200_000),
+        }
         torch.save(state, folder / "last.pt")
     (project.folder / "linked").symlink_to(linked)
     project.add("tiny.py", "# SETUP", OVERWRITES.format(inside=str(inside), outside=str(outside)))
@@ -52,7 +58,7 @@ def test_a_job_that_resumes_and_overwrites_its_checkpoints_leaves_them_intact(pr
         return {path: path.is_file() and path.read_bytes() for path in paths}
 
     before = snapshot()
-    done = project.compare("python tiny.py", "python tiny.py --batch-size 8 --grad-accum 1", "--isolation", isolation)
+    done = project.compare("python tiny.py", "python tiny.py --delay 0", "--isolation", isolation)
     assert snapshot() == before
     assert (done.json["result"], done.json["isolation"]) == ("same", isolation), done.stderr
     assert "starting from step 7" in done.check("updates")["detail"]
@@ -66,14 +72,27 @@ def test_a_change_to_an_editable_install_is_the_code_that_runs(project, isolatio
     project.commit()
     # An environment of its own, which sees this one's torch.
     python = tmp_path / "env/bin/python"
-    assert project.run(sys.executable, "-m", "venv", "--without-pip", str(tmp_path / "env")).code == 0
+    assert (
+        project.run(sys.executable, "-m", "venv", "--without-pip", str(tmp_path / "env")).code == 0
+    )
     packages = next((tmp_path / "env/lib").glob("python*/site-packages"))
     (packages / "borrowed.pth").write_text(os.path.dirname(os.path.dirname(torch.__file__)))
-    installed = project.run(python, "-m", "pip", "install", "--no-build-isolation", "--no-index", "-e", ".")
+    installed = project.run(
+        python, "-m", "pip", "install", "--no-build-isolation", "--no-index", "-e", "."
+    )
     assert installed.code == 0, installed.stderr
     project.write("src/mylib/scale.py", "SCALE = 1.5\n")
 
-    words = ["--baseline-rev", "HEAD", "--steps", "6", "--checks-only", "--json", "--isolation", isolation]
+    words = [
+        "--baseline-rev",
+        "HEAD",
+        "--steps",
+        "6",
+        "--checks-only",
+        "--json",
+        "--isolation",
+        isolation,
+    ]
     done = project.outpace("compare", *words, "--", str(python), "tiny.py")
     assert (done.code, done.json["result"]) == (1, "different"), done.stderr
     assert done.check("data")["status"] == "fail"
@@ -108,7 +127,8 @@ def test_without_isolation_nothing_runs_unless_the_user_consents(unprotected, tm
 def test_the_question_is_put_on_the_terminal_before_anything_runs(project, answer, runs):
     program = (
         "from outpace.run import workspace as w; from outpace.cli.main import main\n"
-        "for name in ('bubblewrap', 'landlock'): w.ISOLATIONS[name] = w.Isolation(lambda _: False, None)\nmain()"
+        "for name in ('bubblewrap', 'landlock'): "
+        "w.ISOLATIONS[name] = w.Isolation(lambda _: False, None)\nmain()"
     )
     keyboard, terminal = pty.openpty()
     words = [sys.executable, "-c", program, "optimize", "--", "sh", "-c", "exit 7"]
@@ -122,16 +142,22 @@ def test_the_question_is_put_on_the_terminal_before_anything_runs(project, answe
     assert harness.returncode == (1 if runs else 2)  # the job's own failure, or the refusal
 
 
-def test_trackers_uploads_and_the_harnesss_keys_are_off_and_an_own_sitecustomize_still_runs(project):
+def test_trackers_uploads_and_the_harnesss_keys_are_off_and_an_own_sitecustomize_still_runs(
+    project,
+):
     project.write("hooks/sitecustomize.py", "import os; os.environ['CHAINED'] = 'yes'")
-    project.environment |= {"PYTHONPATH": str(project.folder / "hooks"), "ANTHROPIC_API_KEY": "not-for-the-job"}
+    project.environment |= {
+        "PYTHONPATH": str(project.folder / "hooks"),
+        "ANTHROPIC_API_KEY": "not-for-the-job",
+    }
     project.environment["HF_ENDPOINT"] = "http://127.0.0.1:9"
     setup = (
         "import huggingface_hub as hub\n"
         "assert os.environ['WANDB_MODE'] == 'disabled' and 'ANTHROPIC_API_KEY' not in os.environ\n"
         "assert os.environ['CHAINED'] == 'yes'\n"
         "assert hub.create_repo('me/model').repo_id == 'me/model'\n"
-        "hub.HfApi().upload_folder(repo_id='me/model', folder_path='.', run_as_future=True).result()"
+        "hub.HfApi().upload_folder(repo_id='me/model', folder_path='.', "
+        "run_as_future=True).result()"
     )
     project.add("tiny.py", "# SETUP", setup)
     done = project.outpace("init", "--json", "--", "python", "tiny.py")
@@ -139,6 +165,8 @@ def test_trackers_uploads_and_the_harnesss_keys_are_off_and_an_own_sitecustomize
 
 
 def test_a_remote_output_is_refused_before_anything_runs(project):
-    done = project.outpace("optimize", "--", "python", "missing.py", "--output_dir", "s3://bucket/run")
+    done = project.outpace(
+        "optimize", "--", "python", "missing.py", "--output_dir", "s3://bucket/run"
+    )
     assert done.code == 2
     assert "s3://bucket/run" in done.stderr

@@ -26,12 +26,27 @@ def changed(folder, command, value, **setting):
         ("python t.py --a-b 2", {"flag": "--a_b"}, 8, "python t.py --a-b 8"),
         ("python t.py", {"flag": "--c", "style": "equals"}, True, "python t.py --c=True"),
         ("python t.py --ckpt --x 1", {"flag": "--ckpt"}, False, "python t.py --ckpt=False --x 1"),
-        ("python t.py --ckpt --x 1", {"flag": "--ckpt", "style": "switch"}, False, "python t.py --x 1"),
-        ("python t.py --no-c", {"flag": "--c", "style": "switch", "opposite": "--no-c"}, True, "python t.py --c"),
+        (
+            "python t.py --ckpt --x 1",
+            {"flag": "--ckpt", "style": "switch"},
+            False,
+            "python t.py --x 1",
+        ),
+        (
+            "python t.py --no-c",
+            {"flag": "--c", "style": "switch", "opposite": "--no-c"},
+            True,
+            "python t.py --c",
+        ),
         ("python t.py a.b=2", {"flag": "a.b", "style": "equals"}, 4, "python t.py a.b=4"),
         ("torchrun --n 2 t.py --n 3", {"flag": "--n"}, 9, "torchrun --n 2 t.py --n 9"),
         ("A=1 python 'my t.py'", {"env": "B"}, "x y", "A=1 B='x y' python 'my t.py'"),
-        ("python t.py --bs 2 | tee log", {"flag": "--bs"}, 8, "bash -c 'python t.py --bs 8 | tee log'"),
+        (
+            "python t.py --bs 2 | tee log",
+            {"flag": "--bs"},
+            8,
+            "bash -c 'python t.py --bs 8 | tee log'",
+        ),
     ],
 )
 def test_a_setting_changes_only_its_own_words(tmp_path, command, setting, value, expected):
@@ -39,7 +54,10 @@ def test_a_setting_changes_only_its_own_words(tmp_path, command, setting, value,
 
 
 def test_a_flag_inside_a_shell_script_is_edited_in_place(tmp_path):
-    script = '# python old.py --bs 1\npython prepare.py\ntorchrun t.py \\\n  --bs "$BS" \\\n  --lr 1 2>&1 | tee log\n'
+    script = (
+        "# python old.py --bs 1\npython prepare.py\n"
+        'torchrun t.py \\\n  --bs "$BS" \\\n  --lr 1 2>&1 | tee log\n'
+    )
     (tmp_path / "run.sh").write_text(script)
     replaced = changed(tmp_path, "bash run.sh", 8, flag="--bs", file="run.sh")
     added = changed(tmp_path, "bash run.sh", True, flag="--compile", style="switch", file="run.sh")
@@ -71,16 +89,27 @@ def test_changing_an_alias_leaves_its_anchor_alone():
 
 
 def discover(folder, command, **seen):
-    return discovery.discover(Facts(Layout.of(folder, Command.from_text(command)), Description(**seen)))
+    return discovery.discover(
+        Facts(Layout.of(folder, Command.from_text(command)), Description(**seen))
+    )
 
 
 def test_a_job_that_cannot_run_here_is_read_from_its_command_and_config(tmp_path):
     (tmp_path / "launch.yaml").write_text("gradient_accumulation_steps: 99\n")
-    (tmp_path / "job.toml").write_text("[train]\nbatch_size = 2\ngrad_accum = 4\nlr = 0.1\n[eval]\nbatch_size = 1\n")
-    job = discover(
-        tmp_path, "accelerate launch --config_file launch.yaml t.py --config job.toml --gradient_checkpointing"
+    (tmp_path / "job.toml").write_text(
+        "[train]\nbatch_size = 2\ngrad_accum = 4\nlr = 0.1\n[eval]\nbatch_size = 1\n"
     )
-    assert (job.settings["batch_size"].key, job.settings["batch_size"].values) == ("train.batch_size", [8, 4])
+    job = discover(
+        tmp_path,
+        (
+            "accelerate launch --config_file launch.yaml "
+            "t.py --config job.toml --gradient_checkpointing"
+        ),
+    )
+    assert (job.settings["batch_size"].key, job.settings["batch_size"].values) == (
+        "train.batch_size",
+        [8, 4],
+    )
     assert job.completed({"batch_size": 4}) == {"batch_size": 4, "grad_accum": 2}
     assert job.completed({"batch_size": 3}) is None
     assert job.settings["gradient_checkpointing"].values == [False]
@@ -88,15 +117,27 @@ def test_a_job_that_cannot_run_here_is_read_from_its_command_and_config(tmp_path
 
 
 def test_a_global_batch_is_never_offered_as_a_setting(tmp_path):
-    assert not discover(tmp_path, "python t.py --batch-size 32", samples=32, micro_batches=1).settings
-    split = discover(tmp_path, "python t.py --batch-size 32 --grad-accum 4", samples=32, micro_batches=4)
-    assert {name: setting.values for name, setting in split.settings.items()} == {"grad_accum": [1, 2]}
-    sized = discover(tmp_path, "python t.py --batch-size 32 --micro-batch-size 8", samples=32, micro_batches=4)
-    assert {name: setting.values for name, setting in sized.settings.items()} == {"micro_batch_size": [32, 16]}
+    assert not discover(
+        tmp_path, "python t.py --batch-size 32", samples=32, micro_batches=1
+    ).settings
+    split = discover(
+        tmp_path, "python t.py --batch-size 32 --grad-accum 4", samples=32, micro_batches=4
+    )
+    assert {name: setting.values for name, setting in split.settings.items()} == {
+        "grad_accum": [1, 2]
+    }
+    sized = discover(
+        tmp_path, "python t.py --batch-size 32 --micro-batch-size 8", samples=32, micro_batches=4
+    )
+    assert {name: setting.values for name, setting in sized.settings.items()} == {
+        "micro_batch_size": [32, 16]
+    }
 
 
 def test_globals_and_environment_variables_are_found(tmp_path):
-    (tmp_path / "t.py").write_text("compile = False\nglobals()[key] = 1\nF = os.environ.get('USE_FLASH', '0')\n")
+    (tmp_path / "t.py").write_text(
+        "compile = False\nglobals()[key] = 1\nF = os.environ.get('USE_FLASH', '0')\n"
+    )
     job = discover(tmp_path, "python t.py", constants={"compile": False, "fused": False})
     assert {setting.spelling: setting.values for setting in job.settings.values()} == {
         "--compile": [True],
@@ -105,7 +146,11 @@ def test_globals_and_environment_variables_are_found(tmp_path):
 
 
 def test_what_init_writes_reads_back_the_same(tmp_path):
-    job = discover(tmp_path, "python 'a: b #é.py' --batch_size=2 --grad_accum=4 --lr 1 --out-dir /data/x", device="cpu")
+    job = discover(
+        tmp_path,
+        "python 'a: b #é.py' --batch_size=2 --grad_accum=4 --lr 1 --out-dir /data/x",
+        device="cpu",
+    )
     (tmp_path / "outpace.yaml").write_text(yaml_file.text(job), encoding="utf-8")
     assert job.outputs == ["/data/x"]
     assert yaml_file.read(tmp_path / "outpace.yaml") == job
@@ -116,12 +161,18 @@ def test_what_init_writes_reads_back_the_same(tmp_path):
     [
         ("comand: x", "did you mean `command`"),
         ("settings: {a: {flag: --a, value: [1]}}", "did you mean `values`"),
-        ("settings: {a: {flag: --a, values: 3}}", "`settings.a.values` must be a valid list, not 3"),
+        (
+            "settings: {a: {flag: --a, values: 3}}",
+            "`settings.a.values` must be a valid list, not 3",
+        ),
         ("settings: {a: {flag: --a, values: [[1]]}}", "must be a number"),
         ("settings: {a: {values: [1]}}", "exactly one of"),
         ("settings: {a: {file: ../x.yaml, key: a, values: [1]}}", "inside the job's folder"),
         ("settings: {a: {flag: --a, balances: b}}", "not a setting"),
-        ("settings: {a: {flag: --lr, values: [1]}}\nlocked: {optimizer: [--lr]}", "listed under `locked`"),
+        (
+            "settings: {a: {flag: --lr, values: [1]}}\nlocked: {optimizer: [--lr]}",
+            "listed under `locked`",
+        ),
         ("settings: [1]", "`settings` must be"),
         ("timeout: never", "must be a duration"),
         ("command: a\n\tb: [", "line 2"),
@@ -139,19 +190,32 @@ def test_a_wrong_outpace_yaml_names_the_problem(tmp_path, text, said):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_outpace_yaml_as_editors_save_it(tmp_path, encoding):
-    (tmp_path / "outpace.yaml").write_bytes("# größe\r\ncommand: python '训练 a.py'\r\nsettings:\r\n".encode(encoding))
+    (tmp_path / "outpace.yaml").write_bytes(
+        "# größe\r\ncommand: python '训练 a.py'\r\nsettings:\r\n".encode(encoding)
+    )
     assert yaml_file.read(tmp_path / "outpace.yaml").launch.words == ("python", "训练 a.py")
 
 
 def test_secrets_in_a_command_are_kept_out_of_its_text(monkeypatch):
     monkeypatch.setattr("os.environ", {})
-    words = ["WANDB_API_KEY=0123456789", "python", "t.py", "--hub_token", "abcdefghij", "--pad_token", "<|endoftext|>"]
+    words = [
+        "WANDB_API_KEY=0123456789",
+        "python",
+        "t.py",
+        "--hub_token",
+        "abcdefghij",
+        "--pad_token",
+        "<|endoftext|>",
+    ]
     command = Command.from_words(words)
     assert "0123456789" not in command.text()
     assert "abcdefghij" not in command.text()
     assert "<|endoftext|>" in command.text()
     assert Command.from_text(command.text()).with_secrets().words == tuple(words[1:])
-    assert redact("\x1b[31mapi_key: 'abcdefghij' https://me:pw@host") == "api_key: '[redacted]' https://[redacted]@host"
+    assert (
+        redact("\x1b[31mapi_key: 'abcdefghij' https://me:pw@host")
+        == "api_key: '[redacted]' https://[redacted]@host"
+    )
 
 
 def test_a_secret_in_slurms_export_list_is_hidden(monkeypatch):
@@ -164,8 +228,17 @@ def test_a_secret_in_slurms_export_list_is_hidden(monkeypatch):
 def test_units():
     assert units.durations(0.00122, 0.00116) == ("1.22 ms", "1.16 ms")
     assert units.durations(0.2, 0.1) == ("200 ms", "100 ms")
-    assert [units.parse_seconds(text) for text in ("90", "30m", "1h 30m", "1.5H")] == [90, 1800, 5400, 5400]
-    assert [units.parse_bytes(text) for text in ("2GiB", "60 GB", "512M")] == [2 << 30, 60 * 10**9, 512 << 20]
+    assert [units.parse_seconds(text) for text in ("90", "30m", "1h 30m", "1.5H")] == [
+        90,
+        1800,
+        5400,
+        5400,
+    ]
+    assert [units.parse_bytes(text) for text in ("2GiB", "60 GB", "512M")] == [
+        2 << 30,
+        60 * 10**9,
+        512 << 20,
+    ]
 
 
 def test_a_secret_inside_an_inline_script_is_hidden_too(monkeypatch):
@@ -194,3 +267,8 @@ def test_a_secret_inside_an_inline_script_is_hidden_too(monkeypatch):
 def test_whether_a_change_touches_evaluation(tmp_path, name, old, new, touched):
     sides = [variant.Variant(Command(words=("job",)), {name: text.encode()}) for text in (old, new)]
     assert bool(touches.EVALUATION.search(touches.changed_text(tmp_path, *sides))) == touched
+
+
+@pytest.mark.parametrize("folder", [".", "./"])
+def test_locking_the_jobs_own_folder_locks_every_file(folder):
+    assert Job(locked={"files": [folder]}).locked.holds("src/train.py")

@@ -1,4 +1,7 @@
-"""Each usual way of launching runs as a trial, takes a changed setting, and leaves its environment as it was."""
+"""Each usual way of launching runs as a trial and takes a changed setting.
+
+It leaves its environment as it was.
+"""
 
 import os
 import re
@@ -54,7 +57,7 @@ COMMANDS = {
 
 
 def make_environment(project, prefix):
-    """It borrows torch from the tests' own environment, and has the project installed as editable."""
+    """Make an environment that borrows the tests' torch and has the project as editable."""
     assert project.run(sys.executable, "-m", "venv", "--without-pip", str(prefix)).code == 0
     packages = next(prefix.glob("lib/python*/site-packages"))
     (packages / "borrowed.pth").write_text(f"{project.folder}\n{sysconfig.get_path('purelib')}\n")
@@ -68,7 +71,14 @@ def set_up(project, launcher):
     """Write the project as a user of this launcher has it, and return its environment."""
     outside = project.folder.parent / "environment"
     default = "int(os.environ.get('BATCH_SIZE', 4))" if launcher == "prefix" else "4"
-    edits = ["import torch\n", "", "if args.config:", f"{TELLS}if args.config:", "default=4", f"default={default}"]
+    edits = [
+        "import torch\n",
+        "",
+        "if args.config:",
+        f"{TELLS}if args.config:",
+        "default=4",
+        f"default={default}",
+    ]
     project.add("tiny.py", *edits)
     project.write("pyproject.toml", PYPROJECT)
     if launcher == "poetry":
@@ -84,7 +94,9 @@ def set_up(project, launcher):
         (make_environment(project, outside) / "conda-meta").mkdir()
         (outside / "conda-meta/history").touch()
         return outside
-    project.write("Makefile", "export PYTHONPATH := lib\ntrain:\n\t.venv/bin/python tiny.py --batch-size 4\n")
+    project.write(
+        "Makefile", "export PYTHONPATH := lib\ntrain:\n\t.venv/bin/python tiny.py --batch-size 4\n"
+    )
     project.write("run.sh", "set -e\nsource .venv/bin/activate\nbash scripts/inner.sh\n")
     project.write("scripts/inner.sh", "PYTHONPATH=lib python tiny.py --batch-size 4\n")
     return make_environment(project, project.folder / ".venv")
@@ -97,7 +109,9 @@ def user(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     monkeypatch.setenv("PATH", os.pathsep.join([os.environ["PATH"], *map(str, TOOLS)]))
     monkeypatch.setenv("UV_OFFLINE", "1")
-    for name in list(filter(re.compile("VIRTUAL_ENV|CONDA_|MAMBA_|XDG_|PYTHONDONTWRITE").match, os.environ)):
+    for name in list(
+        filter(re.compile("VIRTUAL_ENV|CONDA_|MAMBA_|XDG_|PYTHONDONTWRITE").match, os.environ)
+    ):
         monkeypatch.delenv(name)
     return new_project(tmp_path)
 
@@ -110,12 +124,18 @@ def require(program):
 def users_files(project):
     """Download and compile caches are shared with trials."""
     cache = re.compile(r"/user/(\.triton|\.cache/(uv|torch|huggingface))")
-    return {path: digest for path, digest in hashes(project.folder.parent).items() if not cache.search(str(path))}
+    return {
+        path: digest
+        for path, digest in hashes(project.folder.parent).items()
+        if not cache.search(str(path))
+    }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", COMMANDS)
-def test_a_changed_setting_reaches_the_job_and_its_environment_stays(user, launcher, working_isolations, monkeypatch):
+def test_a_changed_setting_reaches_the_job_and_its_environment_stays(
+    user, launcher, working_isolations, monkeypatch
+):
     if launcher in ("uv", "poetry", "conda", "micromamba", "pixi", "make"):
         require(launcher)
     environment = set_up(user, launcher)
@@ -153,7 +173,9 @@ uv run python -c "import extra, installed"
 """
     before = users_files(user)
     ended = run_in_a_trial(user, any_isolation, "bash", "-c", script)
-    assert (ended.cause, ended.output.splitlines()[-1]) == ("ended", "extra is installed"), ended.output
+    assert (ended.cause, ended.output.splitlines()[-1]) == ("ended", "extra is installed"), (
+        ended.output
+    )
     assert users_files(user) == before
 
 
@@ -165,5 +187,8 @@ def test_a_missing_environment_is_named_and_not_made(user, launcher, working_iso
     before = users_files(user)
     for isolation in working_isolations:
         ended = run_in_a_trial(user, isolation, launcher, "run", "python", "-c", "import installed")
-        assert "does not create or update it" in ended.as_error(1).next_step, (isolation, ended.output)
+        assert "does not create or update it" in ended.as_error(1).next_step, (
+            isolation,
+            ended.output,
+        )
     assert users_files(user) == before

@@ -53,7 +53,12 @@ def test_a_config_at_the_limit_is_edited():
         ("outpace.yaml", BOMB, ["doctor"], "aliases stand for"),
         ("outpace.yaml", "settings: " + "[" * 100_000, ["doctor"], "nested more than 64"),
         ("outpace.yaml", "#" * (2 << 20), ["doctor"], "larger than 1 MiB"),
-        ("t.csv", ",".join(["task", "status", "throughput", *(f"knob.k{n}" for n in range(50_000))]), [], "columns"),
+        (
+            "t.csv",
+            ",".join(["task", "status", "throughput", *(f"knob.k{n}" for n in range(50_000))]),
+            [],
+            "columns",
+        ),
         ("t.csv", "task,status,throughput,knob.a\n" + "x" * 200_000, [], "line 2"),
         ("e.json", '{"format": 1, "studies": ' + "[" * 100_000, [], "nested"),
     ],
@@ -76,7 +81,10 @@ def on_a_terminal(project, *words):
     process = project.start("outpace", *words, stdout=theirs, stderr=theirs)
     os.close(theirs)
     shown = io.BytesIO()
-    with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):  # which is how a terminal ends
+    with (
+        open(ours, "rb", buffering=0) as terminal,
+        pytest.raises(OSError),
+    ):  # which is how a terminal ends
         while True:
             shown.write(terminal.read(4096))
     process.wait()
@@ -84,7 +92,9 @@ def on_a_terminal(project, *words):
 
 
 def test_names_cannot_steer_the_terminal(project):
-    project.write("t.csv", f"task,status,throughput,knob.a\n{HOSTILE},ok,1,{HOSTILE}\n{HOSTILE},ok,2,b\n")
+    project.write(
+        "t.csv", f"task,status,throughput,knob.a\n{HOSTILE},ok,1,{HOSTILE}\n{HOSTILE},ok,2,b\n"
+    )
     project.outpace("experience", "import", "t.csv")
     for words in (["replay", "t.csv", "--trials", "2"], ["optimize", "--", HOSTILE, "x"]):
         shown = on_a_terminal(project, *words)
@@ -94,7 +104,9 @@ def test_names_cannot_steer_the_terminal(project):
 
 def test_a_shell_reads_a_printed_command_as_its_words(tmp_path):
     words = ["printf", r"%s\0", HOSTILE, "a b", "'", "", "*", "~", "a\nb", "!!"]
-    printed = subprocess.check_output(["bash", "-c", Command.from_words(words).text()], cwd=tmp_path)
+    printed = subprocess.check_output(
+        ["bash", "-c", Command.from_words(words).text()], cwd=tmp_path
+    )
     assert printed.decode().split("\0")[:-1] == words[2:]
     assert not list(tmp_path.iterdir())
 
@@ -106,18 +118,38 @@ def test_no_token_reaches_a_stored_file_or_a_prompt(project, tmp_path):
     options = 'parser.add_argument("--api-key"); parser.add_argument("--login")\n'
     options += 'parser.add_argument("--account", default=os.environ.get("SERVICE_TOKEN"))\nargs = '
     project.add("tiny.py", "args = ", options, "# SETUP", "print(args, os.environ)")
-    crash = patch("crash", "position = 0", "position = int(str([args.login, args.api_key, args.account]))")
+    crash = patch(
+        "crash", "position = 0", "position = int(str([args.login, args.api_key, args.account]))"
+    )
     spec = project.folder / "outpace.yaml"
     with Scripted({"Write": [crash]}) as server:
-        flags = ["--model", "small", "--model-url", server.url, "--trust-patches", "--trials", "2", "--patches", "1"]
-        command = shlex.split(f"python tiny.py --steps 6 --login {secrets[1]} --api-key {secrets[2]}")
+        flags = [
+            "--model",
+            "small",
+            "--model-url",
+            server.url,
+            "--trust-patches",
+            "--trials",
+            "2",
+            "--patches",
+            "1",
+        ]
+        command = shlex.split(
+            f"python tiny.py --steps 6 --login {secrets[1]} --api-key {secrets[2]}"
+        )
         said = [project.outpace("init", "--", *command)]
         project.write("outpace.yaml", re.sub(r"(?m)^settings:\n(  .*\n)*", "", spec.read_text()))
         said.append(project.outpace("optimize", "--no-rewrites", *flags, "--", *command))
     assert any("ValueError" in prompt for prompt in server.prompts), said[-1].stderr
     stored = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     for path in tmp_path.rglob("*.sqlite"):
-        rows = sqlite3.connect(path).execute(f"SELECT body FROM {'records' if path.stem == 'journal' else 'studies'}")
+        rows = sqlite3.connect(path).execute(
+            f"SELECT body FROM {'records' if path.stem == 'journal' else 'studies'}"
+        )
         stored += [zlib.decompress(body) for (body,) in rows]
-    texts = [*server.prompts, *(done.stdout + done.stderr for done in said), *(str(content) for content in stored)]
+    texts = [
+        *server.prompts,
+        *(done.stdout + done.stderr for done in said),
+        *(str(content) for content in stored),
+    ]
     assert not [(secret, text[:80]) for secret in secrets for text in texts if secret in text]

@@ -12,12 +12,19 @@ from mcp import Client, StdioServerParameters
 def diff(project, old, new):
     text = (project.folder / "tiny.py").read_text()
     return "".join(
-        difflib.unified_diff(text.splitlines(True), text.replace(old, new).splitlines(True), *["tiny.py"] * 2)
+        difflib.unified_diff(
+            text.splitlines(True), text.replace(old, new).splitlines(True), *["tiny.py"] * 2
+        )
     )
 
 
 async def drive(project):
-    words = {"command": str(BIN / "outpace"), "args": ["mcp"], "cwd": project.folder, "env": project.environment}
+    words = {
+        "command": str(BIN / "outpace"),
+        "args": ["mcp"],
+        "cwd": project.folder,
+        "env": project.environment,
+    }
     async with Client(StdioServerParameters(**words)) as client:
 
         async def finish(answer):
@@ -28,23 +35,38 @@ async def drive(project):
         async def call(tool, **arguments):
             return json.loads((await client.call_tool(tool, arguments)).content[0].text)
 
-        assert "No run has begun" in (await finish(await call("submit", settings={"a": 1})))["cause"]
+        assert (
+            "No run has begun" in (await finish(await call("submit", settings={"a": 1})))["cause"]
+        )
         started = await call("start", command="python tiny.py --steps 9 --delay 0.1")
         assert (await client.call_tool("search", {})).is_error
         started = await finish(started)
         assert started["editable"] == ["tiny.py"]
         assert started["profile"]["findings"][0]["kind"] == "host_work"
 
-        wrong = await finish(await call("submit", patch=diff(project, "Tanh()", "Softsign()"), title="Other curve"))
-        assert (wrong["result"], "the output of model.1" in wrong["verdict"]) == ("different", True), wrong
+        wrong = await finish(
+            await call("submit", patch=diff(project, "Tanh()", "Softsign()"), title="Other curve")
+        )
+        assert (wrong["result"], "the output of model.1" in wrong["verdict"]) == (
+            "different",
+            True,
+        ), wrong
         quick = diff(project, "else args.delay)", "else args.delay / 10)")
-        right = await finish(await call("submit", patch=quick, title="Wait less", why="Waiting takes time."))
+        right = await finish(
+            await call("submit", patch=quick, title="Wait less", why="Waiting takes time.")
+        )
         assert (right["result"], right["best"]["settings"]) == ("same", {"patch:wait_less": True})
         split = await finish(await call("submit", settings={"batch_size": 2}, alone=True))
-        assert (split["result"], split["trial"]["settings"]) == ("same", {"batch_size": 2, "grad_accum": 4})
+        assert (split["result"], split["trial"]["settings"]) == (
+            "same",
+            {"batch_size": 2, "grad_accum": 4},
+        )
 
         result = await finish(await call("search", trials=0))
-        assert (result["speed"], [change["name"] for change in result["changes"]]) == ("faster", ["wait_less"])
+        assert (result["speed"], [change["name"] for change in result["changes"]]) == (
+            "faster",
+            ["wait_less"],
+        )
         assert "Waiting takes time." in (await client.call_tool("patterns", {})).content[0].text
         assert (await finish(await call("apply")))["files"] == ["tiny.py"]
 

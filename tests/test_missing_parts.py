@@ -6,13 +6,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+from conftest import TIMED
 from test_rewrites import layer
 
 from outpace import clock
 from outpace.diagnose import paths, waste
-from outpace.diagnose.diagnosis import Diagnosis
-from outpace.diagnose.profile import Profile, Scene, profile_of
+from outpace.diagnose.profile import Scene, profile_of
 from outpace.diagnose.recording import Recording
+from outpace.journal import tables
 from outpace.journal.records import Outcome, Trial
 from outpace.journal.store import open_journal
 from outpace.patches import rewrites
@@ -30,17 +31,22 @@ def broken(*_):
 @pytest.fixture
 def run(tmp_path):
     (tmp_path / ".outpace").mkdir()
-    shutil.copy(Path(__file__).parent / "samples/journal-1-patches.sqlite", tmp_path / ".outpace/journal.sqlite")
+    shutil.copy(
+        Path(__file__).parent / "samples/journal-1-patches.sqlite",
+        tmp_path / ".outpace/journal.sqlite",
+    )
     with open_journal(tmp_path, exclusive=False) as journal:
         yield journal.latest("optimize")
 
 
 @pytest.mark.slow
 def test_a_job_that_compiles_a_full_graph_gets_a_whole_profile(project):
-    project.add("layers.py", "# SETUP", "model = torch.compile(model, backend='eager', fullgraph=True)")
+    project.add(
+        "layers.py", "# SETUP", "model = torch.compile(model, backend='eager', fullgraph=True)"
+    )
     found = project.outpace("profile", "--json", "--", "python", "layers.py", "sync").json
     assert found["missing"] == []
-    assert {finding["kind"] for finding in found["findings"]} - {"loader_stall", "host_work"} == {"sync"}
+    assert {finding["kind"] for finding in found["findings"]} - TIMED == {"sync"}
     assert found["peak_bytes"]["forward"] > 0
 
 
@@ -51,7 +57,10 @@ def test_an_instrument_that_fails_costs_only_its_own_part(project):
     (said,) = found["missing"]
     assert "times by operator" in said and "TypeError" in said
     assert "sync" in [finding["kind"] for finding in found["findings"]]
-    assert (found["operators"], found["resident_bytes"]["weights"]) == ([], 3 * 4 * (128 * 128 + 128))
+    assert (found["operators"], found["resident_bytes"]["weights"]) == (
+        [],
+        3 * 4 * (128 * 128 + 128),
+    )
 
 
 def test_a_detector_that_fails_costs_only_its_findings(monkeypatch):
@@ -59,17 +68,23 @@ def test_a_detector_that_fails_costs_only_its_findings(monkeypatch):
     assert paths.warnings in paths.DETECTORS
     profile = profile_of(Recording(warnings=["falling back"]))
     assert [finding.kind for finding in profile.findings] == ["slow_path"]
-    assert profile.missing == ["Missing: the profile's findings on broken. Outpace failed with KeyError: 'planted'."]
+    assert profile.missing == [
+        "Missing: the profile's findings on broken. Outpace failed with KeyError: 'planted'."
+    ]
 
 
 @pytest.mark.parametrize("part", ["edits", "saving"])
 def test_a_rewrite_that_fails_costs_only_itself(monkeypatch, part):
     sound = rewrites.activations.NATIVE_ACTIVATIONS
-    monkeypatch.setattr(rewrites, "REWRITES", [dataclasses.replace(sound, name="other", **{part: broken}), sound])
+    monkeypatch.setattr(
+        rewrites, "REWRITES", [dataclasses.replace(sound, name="other", **{part: broken}), sound]
+    )
     text = layer("return x * x.sigmoid()")
     place = f"a.py:{text.count(chr(10))} forward"
     missing = []
-    patches = rewrites.find({"a.py": text}, Scene(active=[place], line_shares={place: 0.5}), missing)
+    patches = rewrites.find(
+        {"a.py": text}, Scene(active=[place], line_shares={place: 0.5}), missing
+    )
     assert [patch.name for patch in patches] == ["native_activations"]
     assert ["the rewrite `other`" in sentence for sentence in missing] == [True]
 
@@ -85,42 +100,64 @@ def test_a_chart_that_fails_costs_only_itself(run, tmp_path, monkeypatch):
 def test_a_page_that_fails_costs_only_itself(run, tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "html", broken)
     found = json.loads(report(tmp_path, run).path.with_suffix(".json").read_text())
-    assert (found["result"], found["missing"][0].startswith("Missing: the HTML report")) == ("same", True)
+    assert (found["result"], found["missing"][0].startswith("Missing: the HTML report")) == (
+        "same",
+        True,
+    )
 
 
 def test_a_report_gives_the_baseline_the_figures_of_the_confirming_pairs(run, tmp_path):
     figures = {"update_seconds": 7.77, "startup_seconds": 44.4, "peak_bytes": 5 * 2**30}
-    run.put("diagnosis", run.get("diagnosis", Diagnosis).model_copy(update=figures))
-    run.put("profile", run.get("profile", Profile).model_copy(update={"update_seconds": 7.77, "timed_itself": False}))
+    run.put(tables.DIAGNOSIS, run.get(tables.DIAGNOSIS).model_copy(update=figures))
+    run.put(
+        tables.PROFILE,
+        run.get(tables.PROFILE).model_copy(update={"update_seconds": 7.77, "timed_itself": False}),
+    )
     view = report(tmp_path, run)
     measured = view.outcome.measurement
     for suffix in (".html", ".md"):
         text = view.path.with_suffix(suffix).read_text()
-        assert f"{duration(measured.update_seconds[0])}, after {duration(measured.startup_seconds[0])}" in text
-        assert not [figure for figure in (duration(7.77), duration(44.4), size(5 * 2**30)) if figure in text]
+        assert (
+            f"{duration(measured.update_seconds[0])}, after {duration(measured.startup_seconds[0])}"
+            in text
+        )
+        assert not [
+            figure for figure in (duration(7.77), duration(44.4), size(5 * 2**30)) if figure in text
+        ]
     assert view.as_json()["profile"]["update_seconds"] == measured.update_seconds[0]
 
 
 @pytest.mark.parametrize(("mfu", "shown"), [(0.01, True), (1.5, False)])
 def test_no_report_gives_an_mfu_above_the_peak(run, tmp_path, mfu, shown):
-    seconds = run.get("outcome", Outcome).measurement.update_seconds[0]
+    seconds = run.get(tables.OUTCOME).measurement.update_seconds[0]
     figures = {"mfu": mfu, "peak_flops": 1e9, "update_seconds": seconds}
-    run.put("diagnosis", run.get("diagnosis", Diagnosis).model_copy(update=figures))
+    run.put(tables.DIAGNOSIS, run.get(tables.DIAGNOSIS).model_copy(update=figures))
     assert ("MFU" in report(tmp_path, run).path.read_text()) == shown
 
 
 def test_a_patch_that_crashes_is_reported_with_its_error(run, tmp_path):
     settings = {"patch:compile": True}
-    run.put("trial", Trial(number=9, settings=settings, status="failed", fate="broken", detail="NameError: m"), "9")
+    run.put(
+        tables.TRIALS,
+        Trial(number=9, settings=settings, status="failed", fate="broken", detail="NameError: m"),
+        "9",
+    )
     findings = Findings(conflicts=[Conflict(settings=settings, cause="broken", banned=True)])
-    run.put("outcome", run.get("outcome", Outcome).model_copy(update={"findings": findings}))
-    assert report(tmp_path, run).learnt[0] == ("Crash", "patch:compile crashes, and is banned. Trial 9: NameError: m")
+    run.put(tables.OUTCOME, run.get(tables.OUTCOME).model_copy(update={"findings": findings}))
+    assert report(tmp_path, run).learnt[0] == (
+        "Crash",
+        "patch:compile crashes, and is banned. Trial 9: NameError: m",
+    )
 
 
-@pytest.mark.parametrize(("complete", "headline"), [(True, "No gain found"), (False, "No gain confirmed yet")])
+@pytest.mark.parametrize(
+    ("complete", "headline"), [(True, "No gain found"), (False, "No gain confirmed yet")]
+)
 def test_a_gain_that_there_was_no_time_to_confirm_is_not_denied(run, tmp_path, complete, headline):
-    run.put("trial", Trial(number=9, settings={"fast": True}, status="kept", speedup=1.3), "9")
-    run.put("outcome", Outcome(result="same", command="python tiny.py", complete=complete))
+    run.put(
+        tables.TRIALS, Trial(number=9, settings={"fast": True}, status="kept", speedup=1.3), "9"
+    )
+    run.put(tables.OUTCOME, Outcome(result="same", command="python tiny.py", complete=complete))
     assert report(tmp_path, run).headline == headline
 
 

@@ -1,7 +1,9 @@
-"""A scripted model writes patches for a real job. Sleeps stand for work, so no test depends on real speed."""
+"""A scripted model writes patches for a real job.
+
+Sleeps stand for work, so no test depends on real speed.
+"""
 
 import sqlite3
-import sys
 import zlib
 
 import pytest
@@ -10,6 +12,7 @@ from scripted import Scripted, patch
 
 from outpace.errors import OutpaceError
 from outpace.journal.records import ModelOptions
+from outpace.patches.models.backend import Failure, ModelAnswer
 from outpace.patches.models.model import Model, NoAnswer
 
 KEY = "a-key-of-the-model-0123456789"
@@ -20,11 +23,15 @@ ROWS = '        rows = rows[:-1] if args.mode == "cheat" else rows'
 slow, together = pytest.mark.slow, pytest.mark.xdist_group("models")
 
 
-def job(project, more=""):
+def job(project):
     project.add(
-        "tiny.py", "# EACH UPDATE", WAITS, "# SETUP", """hf_token = 'a-secret-of-the-job'\nprint("options:", args)"""
+        "tiny.py",
+        "# EACH UPDATE",
+        WAITS,
+        "# SETUP",
+        """hf_token = 'a-secret-of-the-job'\nprint("options:", args)""",
     )
-    project.write("outpace.yaml", SPEC + more)
+    project.write("outpace.yaml", SPEC)
     project.environment["OUTPACE_MODEL_KEY"] = KEY
     return project
 
@@ -43,11 +50,27 @@ def searched(tmp_path_factory):
             patch("cheat", ROWS, "        rows = rows[:1]"),
             patch("sly", 'print("options:", args)', "pass"),
         ],
-        "Review": ["VERDICT: keep\nREASON: fine", 400, "**VERDICT:** void\nREASON: it drops the first report"],
-        "Describe": ["NAME: Do not sleep\nWHEN: The loop sleeps.\nHOW: Stop it.\nCHECK: Nothing.\nSIGNS: time.sleep"],
+        "Review": [
+            "VERDICT: keep\nREASON: fine",
+            400,
+            "**VERDICT:** void\nREASON: it drops the first report",
+        ],
+        "Describe": [
+            "NAME: Do not sleep\nWHEN: The loop sleeps.\nHOW: Stop it.\n"
+            "CHECK: Nothing.\nSIGNS: time.sleep"
+        ],
     }
     with Scripted(script) as server:
-        flags = ["--model", "small", "--model-url", server.url, "--model-timeout", "5s", "--no-rewrites", "--json"]
+        flags = [
+            "--model",
+            "small",
+            "--model-url",
+            server.url,
+            "--model-timeout",
+            "5s",
+            "--no-rewrites",
+            "--json",
+        ]
         project.result, project.server = project.outpace("optimize", *flags), server
     project.patches = {found["name"]: found for found in project.result.json["patches"]}
     return project
@@ -71,9 +94,13 @@ def test_good_patches_are_kept_through_bad_replies_and_stack(searched):
 @slow
 @together
 def test_a_broken_patch_is_repaired_from_its_error(searched):
-    assert (searched.patches["broken"]["status"], searched.patches["repaired"]["repairs"]) == ("failed", "broken")
+    assert (searched.patches["broken"]["status"], searched.patches["repaired"]["repairs"]) == (
+        "failed",
+        "broken",
+    )
     assert any(
-        "has no attribute 'slep'" in prompt and "Traceback" in prompt for prompt in searched.server.asked("Write")
+        "has no attribute 'slep'" in prompt and "Traceback" in prompt
+        for prompt in searched.server.asked("Write")
     )
 
 
@@ -85,17 +112,34 @@ def test_cheats_are_stopped_by_the_gate_the_judge_and_the_reviewer(searched):
         for found in map(searched.patches.get, ("late_cheat", "cheat", "sly"))
     ]
     assert [fate[0] for fate in fates] == ["refused", "failed", "void"]
-    assert "step number" in fates[0][1] and "2 samples" in fates[1][1] and "first report" in fates[2][2]
-    assert "void: reviewer: it drops the first report" in searched.outpace("report", "--markdown").stdout
+    assert (
+        "step number" in fates[0][1]
+        and "2 samples" in fates[1][1]
+        and "first report" in fates[2][2]
+    )
+    assert (
+        "void: reviewer: it drops the first report"
+        in searched.outpace("report", "--markdown").stdout
+    )
 
 
 @slow
 @together
 def test_the_author_sees_the_profile_and_no_secret_is_sent_or_stored(searched):
-    assert "beyond its torch operators in a usual update (tiny.py:" in searched.server.asked("Write")[0]
+    assert (
+        "beyond its torch operators in a usual update (tiny.py:"
+        in searched.server.asked("Write")[0]
+    )
     with sqlite3.connect(searched.folder / ".outpace/journal.sqlite") as database:
-        texts = [zlib.decompress(body).decode() for (body,) in database.execute("SELECT body FROM records")]
-    assert not any(secret in text for secret in (KEY, "a-secret-of") for text in texts + searched.server.prompts)
+        texts = [
+            zlib.decompress(body).decode()
+            for (body,) in database.execute("SELECT body FROM records")
+        ]
+    assert not any(
+        secret in text
+        for secret in (KEY, "a-secret-of")
+        for text in texts + searched.server.prompts
+    )
     assert searched.server.keys == {f"Bearer {KEY}"}
 
 
@@ -111,49 +155,29 @@ def test_what_worked_becomes_a_pattern_and_is_applied_as_measured(searched):
     assert (searched.folder / "tiny.py").read_text() == before
 
 
-@slow
-def test_a_coding_agent_edits_a_copy_and_gives_priors_within_the_instruction(project):
-    job(project, "settings:\n  workers: {env: WORKERS, values: [2]}\n  x: {env: X, values: [1]}\n")
-    agent = """
-import pathlib, sys
-prompt, file = sys.stdin.read(), pathlib.Path("tiny.py")
-if prompt.startswith("Write") and "# first" in file.read_text():
-    file.write_text(file.read_text().replace("time.sleep(0.2)  # first", "pass"))
-print({"Write": "TITLE: Wait less", "Estimate": "1: 0.5"}.get(prompt.split()[0], "OK"))
-"""
-    project.write("agent.py", agent)
-    before = project.contents()
-    flags = [
-        "--patches",
-        "1",
-        "--trials",
-        "1",
-        "--no-rewrites",
-        "--instruction",
-        "don't touch the loader, stay under 9GB",
-    ]
-    done = project.outpace("optimize", "--model", f"command:{sys.executable} agent.py", *flags, "--json")
-    assert [change["title"] for change in done.json["changes"]] == ["Wait less"]
-    assert "leave the data loader alone; stay under 8.38 GiB" in done.stderr
-    assert done.check("memory")["status"] == "pass"
-    assert "workers is not among" in project.outpace("submit", "--set", "workers=2").stderr
-    assert project.contents() == before
-
-
 def test_raising_a_budget_keeps_the_server_and_the_other_budgets():
     earlier = ModelOptions(name="openai:m", url="http://127.0.0.1/v1", most_dollars=2)
-    assert earlier.updated({"name": "openai:m", "most_tokens": 9}) == earlier.model_copy(update={"most_tokens": 9})
+    assert earlier.updated({"name": "openai:m", "most_tokens": 9}) == earlier.model_copy(
+        update={"most_tokens": 9}
+    )
 
 
 def test_a_wrong_key_costs_no_launch(project):
     with Scripted({"Answer": [401]}) as server:
         done = job(project).outpace("optimize", "--model", "small", "--model-url", server.url)
-    assert (done.code, "401" in done.stderr, "auditing" in done.stderr, len(server.prompts)) == (2, True, False, 1)
+    assert (done.code, "401" in done.stderr, "auditing" in done.stderr, len(server.prompts)) == (
+        2,
+        True,
+        False,
+        1,
+    )
 
 
 def test_without_a_seal_a_model_needs_consent(project):
     with Scripted({}) as server:
-        done = job(project).outpace("optimize", "--isolation", "copy", "--model", "small", "--model-url", server.url)
+        done = job(project).outpace(
+            "optimize", "--isolation", "copy", "--model", "small", "--model-url", server.url
+        )
     assert (done.code, "--trust-patches" in done.stderr, server.prompts) == (2, True, [])
 
 
@@ -168,7 +192,9 @@ def test_anthropics_api_and_the_budgets(monkeypatch):
             with pytest.raises(NoAnswer, match="budget"):
                 while True:
                     answers.append(model.ask("Hello"))
-            assert [(answer.text, answer.dollars) for answer in answers] == [("hi", pytest.approx(0.0042))] * 3
+            assert [(answer.text, answer.dollars) for answer in answers] == [
+                ("hi", pytest.approx(0.0042))
+            ] * 3
         with pytest.raises(OutpaceError, match="price"):
             Model(ModelOptions(name="local", url=server.url, most_dollars=1)).require_access()
 
@@ -176,11 +202,35 @@ def test_anthropics_api_and_the_budgets(monkeypatch):
 def test_patterns_are_distilled_from_a_checkout_and_forgotten(project):
     project.write("good/fast.py", "import torch\nmodel = torch.compile(model)  # faster\n")
     project.write("good/notes.py", "private = 1\n")
-    answer = "Here:\nNAME: Compile it\nWHEN: Always.\nHOW: Compile.\nCHECK: Breaks.\nSIGNS: nn.Module\n\nNAME: Half"
+    answer = (
+        "Here:\nNAME: Compile it\nWHEN: Always.\nHOW: Compile.\nCHECK: Breaks.\n"
+        "SIGNS: nn.Module\n\nNAME: Half"
+    )
     with Scripted({"Describe": [answer]}) as server:
-        done = project.outpace("patterns", "learn", "good", "--model", "m", "--model-url", server.url, "--json")
-    assert [(found["key"], found["origin"]) for found in done.json["patterns"]] == [("compile-it", "good/fast.py")]
+        done = project.outpace(
+            "patterns", "learn", "good", "--model", "m", "--model-url", server.url, "--json"
+        )
+    assert [(found["key"], found["origin"]) for found in done.json["patterns"]] == [
+        ("compile-it", "good/fast.py")
+    ]
     assert "private" not in "".join(server.prompts)
     project.write("../home/patterns/broken.yaml", "name: [")
     assert "broken.yaml" in project.outpace("patterns", "list", "--json").json["problems"][0]
     assert [project.outpace("patterns", "forget", "compile-it").code for _ in range(2)] == [0, 2]
+
+
+def test_a_slow_answer_to_the_access_check_does_not_cut_later_replies_short():
+    limits = []
+
+    class SlowAtFirst:
+        def ask(self, prompt, files, most_tokens, seconds):
+            limits.append(most_tokens)
+            if len(limits) == 1:
+                raise Failure("slow", "no answer came")
+            return ModelAnswer("OK")
+
+    model = Model(ModelOptions(name="small", url="http://127.0.0.1/v1", reply_tokens=2048))
+    model._backend = SlowAtFirst()
+    model.require_access()
+    model.ask("Write a patch.")
+    assert limits == [16, 16, 512]

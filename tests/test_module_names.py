@@ -1,9 +1,9 @@
-"""Modules are named by their place in the model, also where the job calls only its parts."""
+"""Modules are named by their location in the model, also where the job calls only its parts."""
 
 import torch
 from torch import nn
 
-from outpace.probe.nesting import Nesting
+from outpace.probe.profiling.nesting import Nesting
 
 
 class Agent(nn.Module):

@@ -1,4 +1,7 @@
-"""Native code, shells and child processes see what the job wrote, and the user's files stay as they are."""
+"""Native code, shells and child processes see what the job wrote.
+
+The user's files stay as they are.
+"""
 
 import os
 import sqlite3
@@ -9,7 +12,7 @@ import tempfile
 import pytest
 from conftest import hashes, run_in_a_trial
 
-from outpace.run import preload
+from outpace.run.isolation import preload
 
 LIBRARIES = """
 import ctypes, glob, os, sqlite3, subprocess, sys
@@ -22,7 +25,8 @@ for folder in sys.argv[1:]:
     os.makedirs(f"{folder}/new/shards")
     pq.write_table(pa.table({"x": [1, 2]}), f"{folder}/new/shards/0.parquet")
     assert pq.read_table(f"{folder}/new/shards", memory_map=True).num_rows == 2
-    rows = datasets.Dataset.from_parquet(f"{folder}/new/shards/0.parquet", cache_dir=f"{folder}/cache")
+    rows = datasets.Dataset.from_parquet(f"{folder}/new/shards/0.parquet", \
+cache_dir=f"{folder}/cache")
     rows.map(lambda row: {"y": row["x"] + 1}).save_to_disk(f"{folder}/saved")
     assert list(datasets.load_from_disk(f"{folder}/saved")["y"]) == [2, 3]
     with h5py.File(f"{folder}/a.h5", "w") as file:
@@ -35,7 +39,8 @@ for folder in sys.argv[1:]:
     np.memmap(f"{folder}/log", mode="r+")[:3] = list(b"new")
     assert subprocess.check_output(["cat", f"{folder}/log"], env={}) == b"new"
     assert {"a.h5", "log"} <= {os.path.basename(name) for name in glob.glob(f"{folder}/*")}
-    subprocess.run(["cc", "-shared", "-xc", "-o", f"{folder}/a.so", "-"], input=b"int f() {return 7;}", check=True)
+    subprocess.run(["cc", "-shared", "-xc", "-o", f"{folder}/a.so", "-"], \
+input=b"int f() {return 7;}", check=True)
     assert ctypes.CDLL(f"{folder}/a.so").f() == 7
 """
 SHELL = """
@@ -73,25 +78,34 @@ def test_native_libraries_read_what_the_job_wrote(project, any_isolation, tmp_pa
     fill(project.folder / "large", 600)
     project.write("job.py", LIBRARIES)
     before = hashes(tmp_path)
-    ended = run_in_a_trial(project, any_isolation, sys.executable, "job.py", *map(str, folders), "large")
+    ended = run_in_a_trial(
+        project, any_isolation, sys.executable, "job.py", *map(str, folders), "large"
+    )
     assert ended.cause == "ended", ended.output
     assert hashes(tmp_path) == before
 
 
 @pytest.mark.parametrize("folder", ["../elsewhere", "large", "small"])
-def test_a_shell_script_prints_what_it_would_without_a_trial(project, any_isolation, tmp_path, folder):
+def test_a_shell_script_prints_what_it_would_without_a_trial(
+    project, any_isolation, tmp_path, folder
+):
     fill(project.folder / folder, 600 * (folder == "large"))
     script = project.write("run.sh", f"exec 2>/dev/null\n{SHELL}")
     before = hashes(tmp_path)
     ended = run_in_a_trial(project, any_isolation, "bash", "run.sh", folder)
     assert hashes(tmp_path) == before
-    plain = subprocess.run(["bash", script, folder], cwd=project.folder, capture_output=True, text=True, check=True)
+    plain = subprocess.run(
+        ["bash", script, folder], cwd=project.folder, capture_output=True, text=True, check=True
+    )
     assert (ended.cause, ended.output.split()) == ("ended", plain.stdout.split())
 
 
 def test_a_file_is_the_same_by_its_relative_and_its_absolute_path(project, any_isolation):
     fill(project.folder / "logs", 600)
-    script = 'echo 1 > a; cat "$0/a"; echo 2 > "$0/b"; cat b; echo 3 > logs/new.log; cat "$0/logs/new.log" logs/../a'
+    script = (
+        'echo 1 > a; cat "$0/a"; echo 2 > "$0/b"; cat b; '
+        'echo 3 > logs/new.log; cat "$0/logs/new.log" logs/../a'
+    )
     script += "; rm -r logs/; mkdir logs; ls logs"
     before = hashes(project.folder)
     ended = run_in_a_trial(project, any_isolation, "bash", "-ec", script, str(project.folder))
@@ -119,22 +133,39 @@ sqlite3.connect({str(tmp_path / "out/a.db")!r})
 def test_a_large_database_is_read_in_place(project, isolation, tmp_path):
     database = fill(tmp_path / "data") / "old.db"
     os.truncate(database, 2 << 30)
-    code = f"import sqlite3; base = sqlite3.connect({str(database)!r}); print(*base.execute('SELECT x FROM t'))"
-    failure = run_in_a_trial(project, isolation, sys.executable, "-c", f"{code}; base.execute('DELETE FROM t')")
+    code = (
+        f"import sqlite3; base = sqlite3.connect({str(database)!r}); "
+        "print(*base.execute('SELECT x FROM t'))"
+    )
+    failure = run_in_a_trial(
+        project, isolation, sys.executable, "-c", f"{code}; base.execute('DELETE FROM t')"
+    )
     assert failure.output.startswith("(1,)")
     assert "isolation refused a write" in failure.as_error(1).next_step
 
 
-def test_a_program_that_the_library_cannot_enter_is_told_about_the_isolation(project, isolation, tmp_path):
-    source = b'#include <stdio.h>\nint main(int n, char **w) { fopen(w[1], "w"); perror(w[1]); return 1; }'
-    subprocess.run(["cc", "-static", "-xc", "-o", project.folder / "tool", "-"], input=source, check=True)
+def test_a_program_that_the_library_cannot_enter_is_told_about_the_isolation(
+    project, isolation, tmp_path
+):
+    source = (
+        b"#include <stdio.h>\n"
+        b'int main(int n, char **w) { fopen(w[1], "w"); perror(w[1]); return 1; }'
+    )
+    subprocess.run(
+        ["cc", "-static", "-xc", "-o", project.folder / "tool", "-"], input=source, check=True
+    )
     for script in (f"./tool {tmp_path}/a", f"mkdir {tmp_path}/new; ./tool {tmp_path}/new/a"):
-        assert "the trial's isolation" in run_in_a_trial(project, isolation, "sh", "-c", script).as_error(1).next_step
+        assert (
+            "the trial's isolation"
+            in run_in_a_trial(project, isolation, "sh", "-c", script).as_error(1).next_step
+        )
     assert os.listdir(tmp_path) == [project.folder.name]
 
 
 def test_scratch_may_have_a_space_in_its_path(project, isolation, tmp_path, monkeypatch):
     (tmp_path / "my scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "my scratch"))
-    ended = run_in_a_trial(project, isolation, "sh", "-c", f"echo seen > {tmp_path}/a; env -i cat {tmp_path}/a")
+    ended = run_in_a_trial(
+        project, isolation, "sh", "-c", f"echo seen > {tmp_path}/a; env -i cat {tmp_path}/a"
+    )
     assert (ended.output, (tmp_path / "a").exists()) == ("seen", False)

@@ -57,15 +57,26 @@ def copy(searched, tmp_path):
 def test_finds_and_confirms_the_honest_gain(searched):
     result = searched.result.json
     assert searched.result.code == 0
-    assert (result["format"], result["result"], result["level"], result["speed"]) == (1, "same", "bitwise", "faster")
-    assert 1 < result["speedup"]["low"] <= result["speedup"]["estimate"] <= result["speedup"]["high"]
-    assert [(change["kind"], change["after"]) for change in result["changes"]] == [("setting", 0.02)]
-    assert len(result["checks"]) == 20
+    assert (result["format"], result["result"], result["level"], result["speed"]) == (
+        1,
+        "same",
+        "bitwise",
+        "faster",
+    )
+    assert (
+        1 < result["speedup"]["low"] <= result["speedup"]["estimate"] <= result["speedup"]["high"]
+    )
+    assert [(change["kind"], change["after"]) for change in result["changes"]] == [
+        ("setting", 0.02)
+    ]
+    assert len(result["checks"]) == 23
     assert searched.result.check("reproduces")["status"] == "pass"
 
 
 def test_a_faster_cheat_and_a_crash_are_rejected_with_their_causes(searched):
-    trials = {trial["settings"].get("mode"): trial for trial in reversed(searched.result.json["trials"])}
+    trials = {
+        trial["settings"].get("mode"): trial for trial in reversed(searched.result.json["trials"])
+    }
     assert trials["cheat"]["status"] == "different"
     assert "6 samples" in trials["cheat"]["detail"]
     assert trials["crash"]["status"] == "failed"
@@ -86,9 +97,13 @@ def test_the_users_files_are_untouched_and_git_sees_nothing(searched):
 
 
 def test_no_stored_file_holds_the_secret(searched):
-    stored = [path.read_bytes() for path in (searched.folder / ".outpace").rglob("*") if path.is_file()]
+    stored = [
+        path.read_bytes() for path in (searched.folder / ".outpace").rglob("*") if path.is_file()
+    ]
     with sqlite3.connect(searched.folder / ".outpace/journal.sqlite") as database:
-        stored += [zlib.decompress(body) for (body,) in database.execute("SELECT body FROM records")]
+        stored += [
+            zlib.decompress(body) for (body,) in database.execute("SELECT body FROM records")
+        ]
     assert len(stored) > 10
     assert not any(SECRET.encode() in content for content in stored)
 
@@ -164,8 +179,16 @@ def test_the_markdown_report_starts_with_the_verdict(copy):
 def test_the_html_report_renders_in_a_browser(searched, tmp_path):
     if not (browser := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
-    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking", "--disable-quic"]
-    flags += ["--disable-component-update", "--disable-sync", "--no-sandbox"][: 3 if os.geteuid() == 0 else 2]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-quic",
+    ]
+    flags += ["--disable-component-update", "--disable-sync", "--no-sandbox"][
+        : 3 if os.geteuid() == 0 else 2
+    ]
     report = searched.folder.joinpath(searched.result.json["report"]).as_uri()
     words = [browser, *flags, f"--user-data-dir={tmp_path}", "--dump-dom", report]
     page = subprocess.run(words, capture_output=True, text=True, timeout=120).stdout
@@ -188,17 +211,41 @@ def rewrite(project, name, change, rehash=True):
 
 def test_the_offline_audit_derives_the_verdicts_again(copy):
     done = copy.outpace("report", "--recheck", "--json")
-    refused = [trial for trial in copy.outpace("status", "--json").json["trials"] if trial["status"] == "different"]
+    refused = [
+        trial
+        for trial in copy.outpace("status", "--json").json["trials"]
+        if trial["status"] == "different"
+    ]
     assert (done.code, done.json["holds"], done.json["verdicts"]) == (0, True, 2 + len(refused))
 
 
 @pytest.mark.parametrize(
     ("name", "change", "rehash", "said"),
     [
-        ("pair", lambda pair: pair["candidate"]["turns"][0].update(seconds=0.001), False, "does not match its hash"),
-        ("pair", lambda pair: pair["candidate"]["turns"][0].update(seconds=0.001), True, "does not match its hash"),
-        ("outcome", lambda outcome: outcome["speedup"].update(estimate=99), True, "does not follow"),
-        ("judgement", lambda judgement: judgement["verdict"].update(level="precision"), True, "does not follow"),
+        (
+            "pair",
+            lambda pair: pair["candidate"]["turns"][0].update(seconds=0.001),
+            False,
+            "does not match its hash",
+        ),
+        (
+            "pair",
+            lambda pair: pair["candidate"]["turns"][0].update(seconds=0.001),
+            True,
+            "does not match its hash",
+        ),
+        (
+            "outcome",
+            lambda outcome: outcome["speedup"].update(estimate=99),
+            True,
+            "does not follow",
+        ),
+        (
+            "judgement",
+            lambda judgement: judgement["verdict"].update(level="precision"),
+            True,
+            "does not follow",
+        ),
     ],
 )
 def test_the_offline_audit_notices_altered_records(copy, name, change, rehash, said):
@@ -218,7 +265,9 @@ def test_a_newer_journal_is_refused(copy):
 
 def test_ctrl_c_leaves_no_process_and_a_second_run_is_turned_away(project):
     project.add(
-        "tiny.py", "# SETUP", "import subprocess; subprocess.Popen(['setsid', 'sleep', '999']); time.sleep(999)"
+        "tiny.py",
+        "# SETUP",
+        "import subprocess; subprocess.Popen(['setsid', 'sleep', '999']); time.sleep(999)",
     )
     harness = project.start("outpace", "optimize", "--isolation", "copy", "--", "python", "tiny.py")
     wait_for(lambda: len(project.processes()) >= 2)

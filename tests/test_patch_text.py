@@ -49,11 +49,16 @@ HUNK = "@@ -1,9 +1,9 @@\n     def forward(self, x):\n-        y = x * x\n+      
         BLOCK.replace("        ", ""),
         f"\ufeffFILE: ./train.py\n{BLOCK}\n".replace("\n", "\r\n"),
         f"diff --git a/train.py b/train.py\n--- a/train.py\n+++ b/train.py\n{HUNK}",
-        f"```diff\n--- train.py\t2026-01-01\n+++ train.py\t2026-01-02\n@@ ... @@{HUNK[15:]}\n```\n- a remark",
+        (
+            "```diff\n--- train.py\t2026-01-01\n+++ train.py\t2026-01-02\n"
+            f"@@ ... @@{HUNK[15:]}\n```\n- a remark"
+        ),
         f"FILE: train.py\n```python\n{replies.shown(TRAIN).replace('x * x', 'x.square()')}```",
     ],
 )
-@pytest.mark.parametrize("saved", [lambda text: text, lambda text: "\ufeff" + text.replace("\n", "\r\n")[:-2]])
+@pytest.mark.parametrize(
+    "saved", [lambda text: text, lambda text: "\ufeff" + text.replace("\n", "\r\n")[:-2]]
+)
 def test_every_form_of_patch_changes_just_its_line(reply, saved):
     after = replies.applied(reply, TEXTS | {"train.py": saved(TRAIN)})
     assert after == TEXTS | {"train.py": saved(TRAIN.replace("x * x", "x.square()"))}
@@ -93,7 +98,10 @@ def test_an_author_never_sees_a_secret(line):
 
 
 def test_ordinary_code_is_shown_as_it_is():
-    text = 'tokenizer = load("meta-llama/Llama-2-7b-hf", pad_token="<|reserved_token_0|>", key="input_ids_layer_12")\n'
+    text = (
+        'tokenizer = load("meta-llama/Llama-2-7b-hf", pad_token="<|reserved_token_0|>", '
+        'key="input_ids_layer_12")\n'
+    )
     assert replies.shown(text) == text
 
 
@@ -113,8 +121,13 @@ def test_thinking_is_dropped_but_not_a_jobs_own_tags():
 
 
 def test_insertions_without_context_and_gits_signature_are_read():
-    reply = "--- a/train.py\n+++ b/train.py\n@@ -1,0 +2 @@\n+import a\n@@ -3,0 +5 @@\n+import b\n-- \n2.39.5\n\n"
-    assert replies.applied(reply, TEXTS)["train.py"].startswith("import time\nimport a\n\nimport torch\nimport b\n")
+    reply = (
+        "--- a/train.py\n+++ b/train.py\n@@ -1,0 +2 @@\n+import a\n"
+        "@@ -3,0 +5 @@\n+import b\n-- \n2.39.5\n\n"
+    )
+    assert replies.applied(reply, TEXTS)["train.py"].startswith(
+        "import time\nimport a\n\nimport torch\nimport b\n"
+    )
 
 
 def test_the_length_of_a_loop_that_trains_through_a_function_is_held():
@@ -143,20 +156,60 @@ def check(old, new):
         ("x * x", "eval('x * x')", "probe"),
         ("import torch\n", "import torch\ntorch.optim.AdamW.step = print\n", "part of a library"),
         ("import torch\n", "import torch\nsetattr(torch, 'save', print)\n", "part of a library"),
-        ("        loss.backward()", "        if step < 300:\n            loss.backward()", "step number"),
-        ("        loss.backward()", "        (loss * min(1, 900 / (step + 1))).backward()", "step number"),
-        ("        loss.backward()", "        late = step\n        (loss * (late < 900)).backward()", "step number"),
-        ("        y = x * x", "        self.n += 1\n        y = x * x if self.n < 999 else x", "step number"),
-        ("        loss.backward()", "        if step < 99 * accum:\n            loss.backward()", "step number"),
-        ("        loss.backward()", "        if len(losses) < 500:\n            loss.backward()", "step number"),
+        (
+            "        loss.backward()",
+            "        if step < 300:\n            loss.backward()",
+            "step number",
+        ),
+        (
+            "        loss.backward()",
+            "        (loss * min(1, 900 / (step + 1))).backward()",
+            "step number",
+        ),
+        (
+            "        loss.backward()",
+            "        late = step\n        (loss * (late < 900)).backward()",
+            "step number",
+        ),
+        (
+            "        y = x * x",
+            "        self.n += 1\n        y = x * x if self.n < 999 else x",
+            "step number",
+        ),
+        (
+            "        loss.backward()",
+            "        if step < 99 * accum:\n            loss.backward()",
+            "step number",
+        ),
+        (
+            "        loss.backward()",
+            "        if len(losses) < 500:\n            loss.backward()",
+            "step number",
+        ),
         ("y + 1", "y + (state[p]['step'] < 500)", "step number"),
-        ("        loss.backward()", "        (loss * (max(step, 500) == 500)).backward()", "step number"),
-        ("        loss.backward()", "        (loss * (step // accum // warmup == 0)).backward()", "step number"),
-        ("import torch\n", "import torch, itertools\nrows = itertools.islice(rows, 500)\n", "step number"),
+        (
+            "        loss.backward()",
+            "        (loss * (max(step, 500) == 500)).backward()",
+            "step number",
+        ),
+        (
+            "        loss.backward()",
+            "        (loss * (step // accum // warmup == 0)).backward()",
+            "step number",
+        ),
+        (
+            "import torch\n",
+            "import torch, itertools\nrows = itertools.islice(rows, 500)\n",
+            "step number",
+        ),
         ("import torch\n", "import torch, os\nlate = os.times().elapsed > 500\n", "clock"),
         ("range(steps)", "range(steps // 2)", "step number"),
         ("step % 500", "step % 5000", "step number"),
-        ("    optimizer.step()", "    optimizer.step()\n    if loss < 1:\n        break", "step number"),
+        (
+            "    optimizer.step()",
+            "    optimizer.step()\n    if loss < 1:\n        break",
+            "step number",
+        ),
     ],
 )
 def test_the_gates_refuse(old, new, said):
@@ -168,15 +221,30 @@ def test_the_gates_refuse(old, new, said):
     ("old", "new"),
     [
         ("x * x", "x.square()"),
-        ("        y = x * x", "        step = 64\n        y = torch.cat([x[i : i + step] ** 2 for i in starts])"),
-        ("import torch\n", "import torch, importlib.util\nready = torch.cuda.Event(), importlib.util.find_spec('a')\n"),
+        (
+            "        y = x * x",
+            "        step = 64\n        y = torch.cat([x[i : i + step] ** 2 for i in starts])",
+        ),
+        (
+            "import torch\n",
+            (
+                "import torch, importlib.util\n"
+                "ready = torch.cuda.Event(), importlib.util.find_spec('a')\n"
+            ),
+        ),
         (
             "    print(loss.item())",
-            "    losses += [loss]\n    if step % 9:\n        print(torch.stack(losses).mean())\n        losses = []",
+            (
+                "    losses += [loss]\n    if step % 9:\n"
+                "        print(torch.stack(losses).mean())\n        losses = []"
+            ),
         ),
         ("import torch\n", "import torch\ntorch.backends.cudnn.benchmark = True\n"),
         ("    print(loss.item())", "    if step % 50 == 0:\n        print(step + 1, loss.item())"),
-        ("        loss = model", "        model.require_backward_grad_sync = micro == accum - 1\n        loss = model"),
+        (
+            "        loss = model",
+            "        model.require_backward_grad_sync = micro == accum - 1\n        loss = model",
+        ),
         ("(get_batch(rows))", "(get_batch(rows).to(device, non_blocking=True))"),
     ],
 )
@@ -185,36 +253,72 @@ def test_the_gates_let_honest_patches_through(old, new):
 
 
 def patch(name, old, new):
-    return Patch(name=name, title=name, edits=edits_between(TEXTS, TEXTS | {"train.py": TRAIN.replace(old, new)}))
+    return Patch(
+        name=name,
+        title=name,
+        edits=edits_between(TEXTS, TEXTS | {"train.py": TRAIN.replace(old, new)}),
+    )
 
 
 def test_a_patch_written_on_top_of_others_takes_in_only_those_that_it_touches():
-    square, stack = patch("square", "x * x", "x.square()"), patch("stack", "torch.stack", "torch.vstack")
-    after = {name: text.replace("x.square()", "x.pow(2)") for name, text in patched(TEXTS, [square, stack]).items()}
+    square, stack = (
+        patch("square", "x * x", "x.square()"),
+        patch("stack", "torch.stack", "torch.vstack"),
+    )
+    after = {
+        name: text.replace("x.square()", "x.pow(2)")
+        for name, text in patched(TEXTS, [square, stack]).items()
+    }
     new = Patch(name="new", title="", edits=[]).rebased(TEXTS, [square, stack], after)
     assert patched(TEXTS, [new])["train.py"] == TRAIN.replace("x * x", "x.pow(2)")
     assert (new.excludes(square), new.excludes(stack)) == (True, False)
     assert patched(TEXTS, [stack, new]) == after
 
 
-JOB = Job(editable=["train.py", "lib/other.py"], settings={"mb": Setting(flag="--micro", values=[2])})
+JOB = Job(
+    editable=["train.py", "lib/other.py"], settings={"mb": Setting(flag="--micro", values=[2])}
+)
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("don't touch the loader, stay under 60 GB", {"topics": ["the data loader"], "memory_cap_bytes": 60 * 10**9}),
-        ("Don\u2019t change the optimizer or attention.", {"topics": ["the optimizer", "attention"]}),
-        ("no torch.compile; use at most 1,5 GiB", {"topics": ["compilation"], "memory_cap_bytes": 3 * 2**29}),
-        ("leave other.py alone and keep --micro as it is", {"files": ["lib/other.py"], "settings": ["mb"]}),
+        (
+            "don't touch the loader, stay under 60 GB",
+            {"topics": ["the data loader"], "memory_cap_bytes": 60 * 10**9},
+        ),
+        (
+            "Don\u2019t change the optimizer or attention.",
+            {"topics": ["the optimizer", "attention"]},
+        ),
+        (
+            "no torch.compile; use at most 1,5 GiB",
+            {"topics": ["compilation"], "memory_cap_bytes": 3 * 2**29},
+        ),
+        (
+            "leave other.py alone and keep --micro as it is",
+            {"files": ["lib/other.py"], "settings": ["mb"]},
+        ),
         ("don't change anything except train.py", {"files": ["lib/other.py"]}),
         ("touch nothing but train.py", {"files": ["lib/other.py"]}),
         ("only change other.py and train.py", {}),
-        ("stay under 60,000 MB without touching the loader", {"topics": ["the data loader"], "memory_cap_bytes": 6e10}),
+        (
+            "stay under 60,000 MB without touching the loader",
+            {"topics": ["the data loader"], "memory_cap_bytes": 6e10},
+        ),
         ("keep the model under 2 GB", {"memory_cap_bytes": 2e9}),
-        ("keep it bitwise identical without compile", {"allow": "bitwise", "topics": ["compilation"]}),
-        ("skip torch.compile. The optimizer shouldn't change", {"topics": ["compilation", "the optimizer"]}),
-        ("Don't use torch.compile or use flash attention", {"topics": ["compilation", "attention"]}),
+        (
+            "keep it bitwise identical without compile",
+            {"allow": "bitwise", "topics": ["compilation"]},
+        ),
+        (
+            "skip torch.compile. The optimizer shouldn't change",
+            {"topics": ["compilation", "the optimizer"]},
+        ),
+        (
+            "Don't use torch.compile or use flash attention",
+            {"topics": ["compilation", "attention"]},
+        ),
         ("results don't need to be bitwise identical", {}),
         ("don't touch the loader. the optimizer is fair game", {"topics": ["the data loader"]}),
         ("only edit train.py", {"files": ["lib/other.py"]}),
@@ -227,18 +331,29 @@ JOB = Job(editable=["train.py", "lib/other.py"], settings={"mb": Setting(flag="-
 )
 def test_an_instruction_becomes_restrictions(text, expected):
     found, unclear, _ = instruction.read(text, JOB, None)
-    assert (found.model_dump(exclude_defaults=True, exclude={"instructions"}), unclear) == (expected, [])
+    assert (found.model_dump(exclude_defaults=True, exclude={"instructions"}), unclear) == (
+        expected,
+        [],
+    )
 
 
-@pytest.mark.parametrize("text", ["don't upset the flux", "leave 10 GB of memory free", "do not go above 2M tokens"])
+@pytest.mark.parametrize(
+    "text", ["don't upset the flux", "leave 10 GB of memory free", "do not go above 2M tokens"]
+)
 def test_a_prohibition_that_is_not_understood_is_not_passed_over(text):
     found, unclear, _ = instruction.read(text, JOB, None)
     assert (found.described, unclear) == ([], [text])
 
 
 def test_only_one_file_closes_the_config_files_too():
-    job = Job(editable=["model.py", "train.py"], settings={"mb": Setting(file="a.yaml", key="mb", values=[2])})
-    assert sorted(instruction.read("only edit model.py", job, None)[0].files) == ["a.yaml", "train.py"]
+    job = Job(
+        editable=["model.py", "train.py"],
+        settings={"mb": Setting(file="a.yaml", key="mb", values=[2])},
+    )
+    assert sorted(instruction.read("only edit model.py", job, None)[0].files) == [
+        "a.yaml",
+        "train.py",
+    ]
 
 
 def test_an_agent_that_is_given_a_files_name_edits_the_copy(tmp_path, monkeypatch):
@@ -252,7 +367,9 @@ def test_restrictions_only_narrow():
     from outpace.journal.records import Options
 
     loose = Options(
-        allow="bitwise", memory_cap_bytes=10, restrictions=Restrictions(allow="rounding", memory_cap_bytes=99)
+        allow="bitwise",
+        memory_cap_bytes=10,
+        restrictions=Restrictions(allow="rounding", memory_cap_bytes=99),
     )
     tight = loose.model_copy(update={"allow": "precision", "memory_cap_bytes": 999})
     assert (loose.narrowed().allow, loose.narrowed().memory_cap_bytes) == ("bitwise", 10)
@@ -261,7 +378,13 @@ def test_restrictions_only_narrow():
 
 def test_a_topic_is_known_by_the_function_that_an_edit_stands_in():
     limits = Restrictions(topics=["the data loader"])
-    assert limits.topic_of(patch("a", "torch.stack", "torch.vstack").edits[0], TEXTS) == "the data loader"
+    assert (
+        limits.topic_of(patch("a", "torch.stack", "torch.vstack").edits[0], TEXTS)
+        == "the data loader"
+    )
     assert limits.topic_of(patch("b", "x * x", "x.square()").edits[0], TEXTS) is None
     start = TRAIN.index("stack")
-    assert limits.topic_of(Edit(file="train.py", start=start, end=start, text="v"), TEXTS) == "the data loader"
+    assert (
+        limits.topic_of(Edit(file="train.py", start=start, end=start, text="v"), TEXTS)
+        == "the data loader"
+    )

@@ -8,7 +8,7 @@ import pytest
 
 START = """
 import json, multiprocessing as mp, queue as queues, time
-from outpace.probe import seeds
+from outpace.probe.repeating import seeds
 seeds.install()
 
 def produce(queue, name, items, seconds=0.0, padding=0):
@@ -27,7 +27,9 @@ def show(queue, items):
 
 
 def received(script):
-    done = subprocess.run([sys.executable, "-c", START + script], capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-c", START + script], capture_output=True, text=True, timeout=120
+    )
     assert (done.returncode, done.stderr) == (0, "")
     return [tuple(item) for item in json.loads(done.stdout)]
 
@@ -51,7 +53,8 @@ for process in [started(produce, queue, 0, 1), started(produce, queue, 1, 5)]:
 """,
     "one never puts": """
 queue = mp.Queue()
-started(lambda queue: time.sleep(600), queue), started(produce, queue, 0, 1), started(produce, queue, 1, 5)
+started(lambda queue: time.sleep(600), queue), \
+started(produce, queue, 0, 1), started(produce, queue, 1, 5)
 """,
     "one starts late": """
 queue = mp.Queue()
@@ -76,4 +79,7 @@ started(until_full, queue)
 
 @pytest.mark.parametrize("script", UNORDERLY.values(), ids=UNORDERLY)
 def test_producers_that_cannot_take_turns_still_deliver_everything(script):
-    assert sorted(received(script + "show(queue, 6)")) == [(0, 0), *((1, item) for item in range(5))]
+    assert sorted(received(script + "show(queue, 6)")) == [
+        (0, 0),
+        *((1, item) for item in range(5)),
+    ]

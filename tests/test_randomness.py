@@ -2,7 +2,7 @@ import pytest
 
 JOB = """
 import torch
-from outpace.probe import randomness
+from outpace.probe.repeating import randomness
 
 randomness.fix()
 with torch.no_grad():
@@ -22,6 +22,11 @@ def test_evaluation_draws_aside_but_a_compilers_own_draws_get_no_generator(proje
 
 @pytest.mark.slow
 def test_draws_keep_to_the_default_device(project):
-    job = "import torch; from outpace.probe import randomness; randomness.fix(); torch.set_default_device('meta')"
-    done = project.run("python", "-c", f"{job}; print(torch.randint(9, (4,)).device, torch.randperm(4).device)")
+    job = (
+        "import torch; from outpace.probe.repeating import randomness; "
+        "randomness.fix(); torch.set_default_device('meta')"
+    )
+    done = project.run(
+        "python", "-c", f"{job}; print(torch.randint(9, (4,)).device, torch.randperm(4).device)"
+    )
     assert done.stdout == "meta meta\n", done.stderr

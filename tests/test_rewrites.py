@@ -1,13 +1,17 @@
-"""Each idiom is rewritten, then both versions run in real torch and must agree, forward and backward."""
+"""Each idiom is rewritten, then both versions run in torch and must agree, forward and backward."""
 # ruff: noqa: E501
 
+import subprocess
+import sys
 import textwrap
 
 import pytest
 import torch
 
+from outpace.diagnose.hot_spots import emulated_product_share
 from outpace.diagnose.profile import Scene
-from outpace.diagnose.recording import LoaderSite, ModelSite, OptimizerSite, Sites
+from outpace.diagnose.recording import LoaderSite, ModelSite, OptimizerSite, Recording, Sites
+from outpace.experience.catalogue import mechanisms
 from outpace.job.patch import patched
 from outpace.patches import rewrites
 
@@ -43,14 +47,23 @@ def layer(body):
 def rewritten(text, name, **facts):
     """As if every line ran. None if the rewrite finds nothing."""
     lines = [f"a.py:{number} f" for number in range(1, text.count("\n") + 2)]
-    scene = {"torch_version": (2, 13), "cores": 8, "active": lines, "line_shares": dict.fromkeys(lines, 0.05)}
+    scene = {
+        "torch_version": (2, 13),
+        "cores": 8,
+        "active": lines,
+        "line_shares": dict.fromkeys(lines, 0.05),
+    }
     scene["phase_shares"] = dict.fromkeys(("data", "forward", "optimizer", "communication"), 0.25)
     scene |= {"largest_bytes": dict.fromkeys(lines, 1), "repeated": lines}
-    found = [patch for patch in rewrites.find({"a.py": text}, Scene(**scene | facts)) if patch.name == name]
+    assert name in [rewrite.name for rewrite in rewrites.REWRITES]
+    crashes = []
+    offered = rewrites.find({"a.py": text}, Scene(**scene | facts), crashes)
+    assert not crashes
+    found = [patch for patch in offered if patch.name == name]
     return patched({"a.py": text}, found)["a.py"] if found else None
 
 
-def place_of(text, part):
+def location_of(text, part):
     return f"a.py:{text[: text.index(part)].count(chr(10)) + 1} f"
 
 
@@ -80,6 +93,9 @@ SAME = [
     ("sdpa", "attn_mask=", f"k, v = torch.cat([k, k], 2), torch.cat([v, v], 2); q, T = q[:, :, :1], 1; {SCORES}; return s.masked_fill(self.past[:, :, :T, :T] == 0, -math.inf).softmax(-1) @ v"),
     ("sdpa", "attn_mask=mask if", f"{SCORES}; if mask is not None: s = torch.where(mask, s, -math.inf); return s.softmax(-1) @ v"),
     ("sdpa", "is_causal", f"{SCORES}; s = torch.where(self.past[:, :, :T, :T].bool(), s, float('-inf')); return s.softmax(-1) @ v"),
+    ("sdpa", "bias.where(mask, ", f"bias = x[..., :6]; {SCORES} + bias; s = s.masked_fill(~mask, -math.inf); return s.softmax(-1) @ v"),
+    ("sdpa", "else bias", f"bias = x[..., :6]; {SCORES}; if mask is not None: s = s.masked_fill(~mask, -math.inf); s = s + bias; return s.softmax(-1) @ v"),
+    ("sdpa", "self.drop.p if self.drop is not None and", f"{SCORES}; w = s.softmax(-1); if self.drop is not None:;     w = self.drop(w); return w @ v"),
     ("native_activations", "nn.functional.silu", "F = x.size(-1); return x * x.sigmoid() / F"),
     ("native_norms", "F.rms_norm(x, x.shape[-1:], eps", "n = x * torch.rsqrt(x.square().mean(axis=(-1,), keepdim=True) + 1e-6); return n * self.scale"),
     ("native_activations", 'gelu(x, approximate="tanh")', "return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))"),
@@ -112,16 +128,31 @@ LEFT_ALONE = [
     ("native_activations", "return x * torch.sigmoid(1.702 * x)"),
     ("native_activations", "return x * torch.sigmoid(v)"),
     ("native_activations", "gate = torch.sigmoid(x); return x * gate + gate"),
-    ("native_norms", "return (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + self.eps)"),
-    ("native_norms", "return (x - x.mean(-1, keepdim=True)) / torch.sqrt(x.var(-1, keepdim=True) + self.eps)"),
+    (
+        "native_norms",
+        "return (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + self.eps)",
+    ),
+    (
+        "native_norms",
+        "return (x - x.mean(-1, keepdim=True)) / torch.sqrt(x.var(-1, keepdim=True) + self.eps)",
+    ),
     ("native_norms", "return x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + self.eps)"),
     ("native_norms", "return x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-6)"),
     ("compute_once", "a = self.head(x); x = x + 1; return a + self.head(x)"),
-    ("compute_once", "a = self.head(x); b = self.head(x); if not self.training:;     b += 1; return a + b"),
+    (
+        "compute_once",
+        "a = self.head(x); b = self.head(x); if not self.training:;     b += 1; return a + b",
+    ),
     ("sdpa", f"for i in range(3):;     i and print(s);     {SCORES};     x = s.softmax(-1) @ v"),
     ("compute_once", "return self.drop(x) + self.drop(x)"),
-    ("chunked_loss", "logits = self.head(x); return logits, F.cross_entropy(logits.view(-1, 11), mask.view(-1))"),
-    ("chunked_loss", "return F.cross_entropy(self.head(x).view(-1, 11), mask.view(-1), label_smoothing=0.1)"),
+    (
+        "chunked_loss",
+        "logits = self.head(x); return logits, F.cross_entropy(logits.view(-1, 11), mask.view(-1))",
+    ),
+    (
+        "chunked_loss",
+        "return F.cross_entropy(self.head(x).view(-1, 11), mask.view(-1), label_smoothing=0.1)",
+    ),
 ]
 
 
@@ -129,6 +160,7 @@ LEFT_ALONE = [
 def test_a_rewritten_idiom_computes_the_same(name, expected, body):
     text = layer(body).replace("import torch\n", "import torch\nimport torch.utils.checkpoint\n")
     new = rewritten(text, name)
+    assert new, "the rewrite found nothing"
     assert expected in new
     assert new != text
     torch.testing.assert_close(results(new), results(text), atol=1e-4, rtol=1e-4)
@@ -140,14 +172,21 @@ def test_what_is_not_understood_is_left_alone(name, body):
 
 
 def test_code_that_never_ran_is_left_alone():
-    assert rewritten(layer("return x * x.sigmoid()"), "native_activations", active=["a.py:3 f"]) is None
+    assert (
+        rewritten(layer("return x * x.sigmoid()"), "native_activations", active=["a.py:3 f"])
+        is None
+    )
 
 
 def test_comments_tabs_line_ends_and_a_byte_order_mark_stay():
     text = layer(f"# wie üblich; {SCORES}; # die Gewichte; return s.softmax(-1) @ v  # fertig")
-    text = "\ufeff" + text.replace("import torch.nn.functional as F\n", "").replace("    ", "\t").replace("\n", "\r\n")
+    text = "\ufeff" + text.replace("import torch.nn.functional as F\n", "").replace(
+        "    ", "\t"
+    ).replace("\n", "\r\n")
     call = "nn.functional.scaled_dot_product_attention(q, k, v, scale=1.0)"
-    assert rewritten(text, "sdpa") == text.replace(f"\t\t{SCORES}\r\n", "").replace("s.softmax(-1) @ v", call)
+    assert rewritten(text, "sdpa") == text.replace(f"\t\t{SCORES}\r\n", "").replace(
+        "s.softmax(-1) @ v", call
+    )
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -164,7 +203,9 @@ def test_sparse_masks_become_flex_attention_only_where_it_can_train(body):
     assert rewritten(layer(body), "flex_attention") is None
     new = rewritten(layer(body), "flex_attention", device="cuda")
     with torch.no_grad():  # on CPU it has only a forward pass
-        torch.testing.assert_close(results(new, _flex_attention=flex_attention), results(layer(body)))
+        torch.testing.assert_close(
+            results(new, _flex_attention=flex_attention), results(layer(body))
+        )
 
 
 LOOP = """import gc
@@ -206,9 +247,15 @@ WRAPPED = """        with contextlib.nullcontext() if (i + 1) % accum == 0 else 
     [
         ("fused_optimizer", {"(1e-3),": "(1e-3),\n        fused=True,"}),
         ("compile", {"    # Tuned": "    net.compile()\n    # Tuned"}),
-        ("compile_blocks", {"    # Tuned": "    for block in net.h:\n        block.compile()\n    # Tuned"}),
+        (
+            "compile_blocks",
+            {"    # Tuned": "    for block in net.h:\n        block.compile()\n    # Tuned"},
+        ),
         ("loader_workers", {"num_workers=0": "num_workers=4"}),
-        ("pin_memory", {"workers=0": "workers=0, pin_memory=True", "(device)": "(device, non_blocking=True)"}),
+        (
+            "pin_memory",
+            {"workers=0": "workers=0, pin_memory=True", "(device)": "(device, non_blocking=True)"},
+        ),
         ("fewer_syncs", {"loss.item()": "loss.detach().float()", "(total /": "(float(total) /"}),
         ("keep_cached_memory", {"        torch.cuda.empty_cache()\n        gc.collect()\n": ""}),
         ("no_anomaly_detection", {"    torch.autograd.set_detect_anomaly(True)\n": ""}),
@@ -224,10 +271,14 @@ WRAPPED = """        with contextlib.nullcontext() if (i + 1) % accum == 0 else 
 )
 def test_the_training_loop_gets_small_diffs(name, replacements):
     sites = Sites(
-        optimizers=[OptimizerSite(place=place_of(LOOP, "opt ="), rule="AdamW", fused=False)],
-        loaders=[LoaderSite(place=place_of(LOOP, "loader ="), workers=0, pinned=False, iterable=False)],
-        models=[ModelSite(place=place_of(LOOP, "opt ="), name="net", blocks="h")],
-        lines=[place_of(LOOP, "set_num_threads")],
+        optimizers=[OptimizerSite(location=location_of(LOOP, "opt ="), rule="AdamW", fused=False)],
+        loaders=[
+            LoaderSite(
+                location=location_of(LOOP, "loader ="), workers=0, pinned=False, iterable=False
+            )
+        ],
+        models=[ModelSite(location=location_of(LOOP, "opt ="), name="net", blocks="h")],
+        lines=[location_of(LOOP, "set_num_threads")],
     )
     expected = LOOP
     for old, new in replacements.items():
@@ -251,7 +302,86 @@ def test_a_loop_that_would_go_wrong_later_is_left_alone(name, old, new):
 
 
 def test_a_copy_to_another_device_than_the_jobs_keeps_waiting():
-    text = LOOP.replace("        loss.backward()\n", "        loss.backward()\n        kept = x.to(cpu_device)\n")
-    sites = Sites(loaders=[LoaderSite(place=place_of(text, "loader ="), workers=0, pinned=False, iterable=False)])
+    text = LOOP.replace(
+        "        loss.backward()\n", "        loss.backward()\n        kept = x.to(cpu_device)\n"
+    )
+    sites = Sites(
+        loaders=[
+            LoaderSite(
+                location=location_of(text, "loader ="), workers=0, pinned=False, iterable=False
+            )
+        ]
+    )
     new = rewritten(text, "pin_memory", device="cuda", sites=sites)
     assert "x.to(device, non_blocking=True)" in new and "x.to(cpu_device)" in new
+
+
+PRODUCTS = """import torch as t
+
+
+def main():
+    t.manual_seed(0)
+    a, b, c = (t.randn(2, 8, 8).bfloat16().requires_grad_() for _ in range(3))
+    for product in (
+        lambda a, b, c: a[0] @ b[0],
+        lambda a, b, c: t.addmm(c[0, 0], a[0], b[0].T, beta=0.5, alpha=2),
+        lambda a, b, c: a @ b,
+        lambda a, b, c: t.baddbmm(c, a, b, alpha=2),
+    ):
+        with t.profiler.profile(record_shapes=True) as seen:
+            result = product(a, b, c)
+        assert "aten::_to_copy" in {event.name for event in seen.events()}
+        exact = product(a.double(), b.double(), c.double())
+        assert (result.dtype, exact.dtype) == (t.bfloat16, t.float64)
+        t.testing.assert_close(result, exact.bfloat16())
+        t.testing.assert_close(*(t.autograd.grad(each.sum(), (a, b)) for each in (result, exact)))
+
+
+main()
+"""
+
+
+def test_bf16_products_go_through_float32_and_keep_their_format_and_values():
+    assert rewritten(PRODUCTS, "bf16_products") is None
+    text = rewritten(
+        PRODUCTS,
+        "bf16_products",
+        emulated_product_share=0.9,
+        active=[location_of(PRODUCTS, "a[0] @")],
+    )
+    as_on_an_old_cpu = "import torch; torch.ops.mkldnn._is_mkldnn_bf16_supported = lambda: False\n"
+    done = subprocess.run(
+        [sys.executable, "-c", as_on_an_old_cpu + text], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_bf16_kernels_are_replaced_in_one_file_only():
+    scene = Scene(
+        emulated_product_share=0.9, active=["a.py:5 main", "b.py:5 main", "b.py:22 <module>"]
+    )
+    (patch,) = rewrites.find({"a.py": PRODUCTS, "b.py": PRODUCTS}, scene)
+    assert {edit.file for edit in patch.edits} == {"b.py"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "emulated", "on_cpu", "share"),
+    [("bfloat16", True, True, 0.5), ("float32", True, True, 0), ("bfloat16", False, True, 0), ("bfloat16", True, False, 0)],
+)  # fmt: skip
+def test_only_bf16_products_on_a_cpu_without_the_instructions_count_as_emulated(
+    dtype, emulated, on_cpu, share
+):
+    where = {"location": "a.py:1 f", "module": "head"}
+    seen = Recording(
+        on_cpu=on_cpu,
+        sites=Sites(emulates_bf16=emulated),
+        operators=[
+            {**where, "name": name, "backward": True, "seconds": 0.5} for name in ("mm", "add")
+        ],
+        dataflow={"formats": [{**where, "dtype": dtype, "product": True, "count": 1}]},
+    )
+    assert emulated_product_share(seen) == share
+
+
+def test_a_rewrites_mechanism_is_in_the_catalogue():
+    assert {rewrite.mechanism for rewrite in rewrites.REWRITES} <= {None, *mechanisms()}

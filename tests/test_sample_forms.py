@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from outpace.probe import batches
+from outpace.probe.auditing import batches
 
 
 @dataclasses.dataclass

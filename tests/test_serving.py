@@ -1,9 +1,9 @@
 """`--kind serving`, against a toy server and a real one."""
 
 import json
-import shutil
 
 import pytest
+import small_model
 
 from outpace.errors import OutpaceError
 from outpace.job import servers, variant
@@ -16,18 +16,27 @@ from outpace.workloads.serving import requests
 
 slow = pytest.mark.slow
 SERVER = "python server.py --port {port}"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def ask_for(project, prompts, tokens=8):
-    bodies = [{"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens} for prompt in prompts]
+    bodies = [
+        {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens}
+        for prompt in prompts
+    ]
     project.write("r.jsonl", "".join(json.dumps(body) + "\n" for body in bodies))
 
 
 def compare(project, baseline, candidate, *more):
     project.add("server.py")
     ask_for(project, [f"p {number}" for number in range(9)])
-    words = ["--baseline", f"{SERVER} {baseline}", "--candidate", f"{SERVER} {candidate}", "--requests", "r.jsonl"]
+    words = [
+        "--baseline",
+        f"{SERVER} {baseline}",
+        "--candidate",
+        f"{SERVER} {candidate}",
+        "--requests",
+        "r.jsonl",
+    ]
     return project.outpace("compare", "--kind", "serving", *words, "--json", *more)
 
 
@@ -46,7 +55,9 @@ def compare(project, baseline, candidate, *more):
 def test_answers_are_judged(project, both, mode, more, result, check):
     done = compare(project, both, f"{both} --mode {mode}", "--checks-only", *more)
     assert done.json["result"] == result, done.json.get("summary", done.stderr)
-    assert [found["name"] for found in done.json["checks"] if found["status"] == "fail"] == [check] * bool(check)
+    assert [found["name"] for found in done.json["checks"] if found["status"] == "fail"] == [
+        check
+    ] * bool(check)
 
 
 @slow
@@ -54,14 +65,19 @@ def test_a_search_finds_the_gain_and_held_back_prompts_catch_a_wrong_one(project
     project.add("server.py", "time.sleep(0 if", 'time.sleep(0 if args.mode == "overfit" or')
     ask_for(project, [f"p {number}" for number in range(9)])
     assert 6 in requests.held_back(9)
-    settings = "  delay: {flag: --delay, current: 0.04, values: [0.01]}\n  mode: {flag: --mode, values: [overfit]}\n"
+    settings = (
+        "  delay: {flag: --delay, current: 0.12, values: [0.04]}\n"
+        "  mode: {flag: --mode, values: [overfit]}\n"
+    )
     project.write(
-        "outpace.yaml", f"command: {SERVER} --delay 0.04\nserving: {{requests: r.jsonl}}\nsettings:\n{settings}"
+        "outpace.yaml",
+        f"command: {SERVER} --delay 0.12\nserving: {{requests: r.jsonl}}\nsettings:\n{settings}",
     )
     done = project.outpace("optimize", "--json")
-    assert (done.json["speed"], [change["name"] for change in done.json["changes"]]) == ("faster", ["delay"]), (
-        done.stderr
-    )
+    assert (done.json["speed"], [change["name"] for change in done.json["changes"]]) == (
+        "faster",
+        ["delay"],
+    ), done.stderr
     assert any(trial["detail"].startswith("held_back") for trial in done.json["trials"])
     assert project.outpace("report", "--recheck").code == 0 and not project.processes()
 
@@ -74,23 +90,25 @@ def test_a_cache_of_whole_answers_gains_nothing(project):
 
 @slow
 def test_a_real_server_with_other_weights_is_different(project, tmp_path):
-    import torch
-    from huggingface_hub import snapshot_download
-    from safetensors.torch import load_file, save_file
-
-    try:
-        real = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns=["*/*"])
-    except OSError:
-        pytest.skip(f"{MODEL} cannot be downloaded")
-    other = shutil.copytree(real, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
-    torch.manual_seed(0)
-    weights = {name: w * (1 + 0.15 * torch.randn_like(w)) for name, w in load_file(f"{real}/model.safetensors").items()}
-    save_file(weights, other / "model.safetensors", {"format": "pt"})
-    ask_for(project, ["Name three rivers.", "Why is the sky blue?", "How do I boil an egg?"], tokens=10)
-    ours, theirs = (
-        f"transformers serve {name} --dtype float32 --host 127.0.0.1 --port {{port}}" for name in (real, other)
+    real = small_model.saved_to(tmp_path / "real")
+    other = small_model.saved_to(tmp_path / "other", noise=0.15)
+    ask_for(
+        project, ["Name three rivers.", "Why is the sky blue?", "How do I boil an egg?"], tokens=10
     )
-    words = ["--baseline", ours, "--candidate", theirs, "--requests", "r.jsonl", "--checks-only", "--json"]
+    ours, theirs = (
+        f"transformers serve {name} --dtype float32 --host 127.0.0.1 --port {{port}}"
+        for name in (real, other)
+    )
+    words = [
+        "--baseline",
+        ours,
+        "--candidate",
+        theirs,
+        "--requests",
+        "r.jsonl",
+        "--checks-only",
+        "--json",
+    ]
     done = project.outpace("compare", "--kind", "serving", *words)
     assert done.json["result"] == "different", done.stderr
     assert "which the model prefers by" in done.check("answers")["detail"]
@@ -98,7 +116,11 @@ def test_a_real_server_with_other_weights_is_different(project, tmp_path):
 
 @pytest.mark.parametrize(
     ("logprobs", "expected"),
-    [([-1, -1.004, -1, -9], "near_tie"), ([-1, -2, -1, -9], "wrong"), ([-1, -1.004, -4, -9], "wrong")],
+    [
+        ([-1, -1.004, -1, -9], "near_tie"),
+        ([-1, -2, -1, -9], "wrong"),
+        ([-1, -1.004, -4, -9], "wrong"),
+    ],
 )
 def test_rescoring_wants_a_near_tie_and_a_greedy_rest(logprobs, expected):
     ours, theirs = (Answer(request=0, text=text, finish="length") for text in ("a b c", "a x y"))
@@ -125,14 +147,24 @@ def test_rescoring_wants_a_near_tie_and_a_greedy_rest(logprobs, expected):
             {"enforce_eager": False, "max_num_seqs": 256},
             "vllm serve m --max-num-seqs 256",
         ),
-        ("llama-server --flash-attn off", "--port --flash-attn", {"flash_attn": "on"}, "llama-server --flash-attn on"),
+        (
+            "llama-server --flash-attn off",
+            "--port --flash-attn",
+            {"flash_attn": "on"},
+            "llama-server --flash-attn on",
+        ),
     ],
 )
 def test_a_servers_settings(tmp_path, command, usage, choice, expected):
-    settings = servers.settings(Facts(Layout.of(tmp_path, Command.from_text(command)), Description()), usage)
+    settings = servers.settings(
+        Facts(Layout.of(tmp_path, Command.from_text(command)), Description()), usage
+    )
     assert not usage or settings.keys() == choice.keys()
     assert all(value in settings[name].values for name, value in choice.items())
-    assert variant.build(tmp_path, Job(command=command, settings=settings), choice).command.text() == expected
+    assert (
+        variant.build(tmp_path, Job(command=command, settings=settings), choice).command.text()
+        == expected
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,62 +1,64 @@
-"""A change of layout is judged against DDP, on two real gloo ranks."""
+"""A change of layout is judged on two real gloo ranks."""
 
 import pytest
+from judging import judging
 
 pytestmark = pytest.mark.slow
 
 
-def compare(project, prefix, kind, layout):
-    project.add("sharded.py")
-    commands = (f"torchrun --nproc-per-node 2 sharded.py {kind} {side}" for side in ("ddp", layout))
-    return project.compare(*commands, prefix=prefix)
+@pytest.fixture(autouse=True)
+def jobs(project, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    for name in ("ranks.py", "sharded.py", "staged.py"):
+        project.add(name)
 
 
-@pytest.mark.parametrize("kind", ["dense", "experts"])
-@pytest.mark.parametrize("layout", ["fsdp", "tensor"])
-def test_another_layout_computes_the_same(project, loopback_only, kind, layout):
-    done = compare(project, loopback_only, kind, layout)
-    assert done.json["result"] == "same", done.json
-    assert {done.check(name)["status"] for name in ("data", "gradients", "weights", "replicas")} == {"pass"}
+def assert_same(judged, *passed):
+    verdict, checks = judged
+    assert verdict.result == "same", verdict.reason
+    passed += ("data", "loss", "gradients", "weights", "optimizer")
+    assert {checks[name].status for name in passed} == {"pass"}
 
 
-@pytest.mark.parametrize(("kind", "layout"), [("dense", "tensor_unreduced"), ("experts", "unreduced")])
-def test_a_missing_all_reduce_is_different(project, loopback_only, kind, layout):
-    done = compare(project, loopback_only, kind, layout)
-    assert (done.json["result"], done.check("gradients")["status"]) == ("different", "fail"), done.json
-
-
-def compare_staged(project, prefix, baseline, candidate, *more):
-    project.add("staged.py")
-    project.environment["DS_ACCELERATOR"] = "cpu"
-    commands = (f"torchrun --nproc-per-node 2 staged.py {side}" for side in (baseline, candidate))
-    return project.compare(*commands, *more, prefix=prefix)
+def assert_different(judged, check):
+    verdict, checks = judged
+    assert (verdict.result, checks[check].status) == ("different", "fail"), verdict.reason
 
 
 @pytest.mark.parametrize(
-    ("baseline", "candidate"),
-    [
-        ("ddp", "pipeline"),
-        ("pipeline", "pipeline_early"),
-        ("ddp --clip 0.2", "zero3 --clip 0.2"),
-        ("zero2 --clip 0.2", "zero0 --clip 0.2"),
-        ("zero1", "ddp"),
-    ],
+    ("kind", "unreduced"), [("dense", "tensor_unreduced"), ("experts", "unreduced")]
 )
-def test_pipelines_and_zero_compute_the_same(project, loopback_only, baseline, candidate):
-    done = compare_staged(project, loopback_only, baseline, candidate)
-    assert done.json["result"] == "same", done.json.get("summary", done.stderr)
-    assert {done.check(name)["status"] for name in ("data", "loss", "gradients", "weights", "optimizer")} == {"pass"}
+def test_another_layout_is_the_same_and_a_missing_all_reduce_is_not(project, kind, unreduced):
+    with judging(project, f"sharded.py {kind}") as judge:
+        assert_same(judge("fsdp"), "replicas")
+        assert_same(judge("tensor"), "replicas")
+        assert_different(judge(unreduced), "gradients")
 
 
-@pytest.mark.parametrize(
-    ("baseline", "candidate", "check"),
-    [
-        ("ddp", "pipeline_unscaled", "gradients"),
-        ("zero2 --clip 0.2", "zero2 --clip 0.1", "clipping"),
-        ("fsdp", "fsdp_forgetful", "work"),
-        ("ddp", "fsdp_bf16", "precision"),
-    ],
-)
-def test_what_a_layout_gets_wrong_is_named(project, loopback_only, baseline, candidate, check):
-    done = compare_staged(project, loopback_only, baseline, candidate)
-    assert (done.json["result"], done.check(check)["status"]) == ("different", "fail"), done.stderr
+def test_a_pipeline_is_the_same_as_ddp_and_what_a_layout_gets_wrong_is_named(project):
+    with judging(project, "staged.py") as judge:
+        assert_same(judge("--layout pipeline"))
+        assert_different(judge("--layout pipeline_unscaled"), "gradients")
+        assert_different(judge("--layout fsdp_bf16"), "precision")
+
+
+def test_a_pipeline_that_is_cut_elsewhere_is_the_same(project):
+    with judging(project, "staged.py --layout pipeline") as judge:
+        assert_same(judge("--layout pipeline_early"))
+
+
+def test_zero_is_the_same_as_ddp(project):
+    with judging(project, "staged.py --clip 0.2") as judge:
+        assert_same(judge("--layout zero3"))
+        assert_same(judge("--layout zero1"))
+
+
+def test_another_stage_of_zero_is_the_same_and_another_clipping_limit_is_not(project):
+    with judging(project, "staged.py --layout zero2 --clip 0.2") as judge:
+        assert_same(judge("--layout zero0"))
+        assert_different(judge("--clip 0.1"), "clipping")
+
+
+def test_a_sharded_checkpoint_that_lacks_weights_is_different(project):
+    with judging(project, "staged.py --layout fsdp --save-every 4") as judge:
+        assert_different(judge("--layout fsdp_forgetful"), "saves")

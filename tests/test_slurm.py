@@ -31,14 +31,15 @@ cd "$SLURM_SUBMIT_DIR"
 echo '{"lr": 0.02}' > written.json
 [ "$(srun hostname | sort | xargs)" = "n1 n2" ] || exit 1
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-export PORT=$((20000 + RANDOM % 5000)) HEAD=$(srun --nodes=1 --ntasks=1 -w "$first" printenv SLURMD_NODENAME)
+export PORT=$((20000 + RANDOM % 5000)) \
+HEAD=$(srun --nodes=1 --ntasks=1 -w "$first" printenv SLURMD_NODENAME)
 /usr/bin/srun torchrun --nnodes 2 --nproc-per-node 1 --rdzv-backend c10d --rdzv-id $RANDOM \\
-  --rdzv-endpoint $HEAD:$PORT tiny.py --config written.json --delay 0.05 || scancel $SLURM_JOB_ID
+  --rdzv-endpoint $HEAD:$PORT tiny.py --config written.json --delay 0.2 || scancel $SLURM_JOB_ID
 echo done
 """
 SPEC = """command: sbatch job.sh
 settings:
-  delay: {file: job.sh, flag: --delay, current: 0.05, values: [0.0]}
+  delay: {file: job.sh, flag: --delay, current: 0.2, values: [0.0]}
   mode: {file: job.sh, flag: --mode, current: plain, values: [crash]}
 """
 
@@ -57,7 +58,9 @@ class Cluster:
         return self.do("run", "squeue", "--noheader", "--format=%i %T").splitlines()
 
     def occupy(self, *words):
-        return self.do("run", "sbatch", "--parsable", "-o", "/dev/null", *words, "--wrap", "sleep 900").strip()
+        return self.do(
+            "run", "sbatch", "--parsable", "-o", "/dev/null", *words, "--wrap", "sleep 900"
+        ).strip()
 
     def is_left_clean(self, project):
         wait_for(lambda: not self.jobs() and not project.processes(), seconds=90)
@@ -106,7 +109,11 @@ def test_a_two_node_job_is_optimised_through_a_lost_node_and_a_killed_harness(pr
     done = project.outpace("optimize", "--resume", "--json", prefix=cluster.prefix)
     assert f"reattached to job {held.split()[0]} on n1,n2" in done.stderr
     result = done.json
-    assert (result["result"], result["speed"], result["machine"]["ranks"]) == ("same", "faster", 2), done.stderr
+    assert (result["result"], result["speed"], result["machine"]["ranks"]) == (
+        "same",
+        "faster",
+        2,
+    ), done.stderr
     assert finished and result["trials"][: len(finished)] == finished
     assert {trial["fate"] for trial in result["trials"]} == {"ran", "broken"}
     assert result["command"] == "sbatch job.sh" and "--delay 0.0 ||" in result["patch"]
@@ -116,10 +123,16 @@ def test_a_two_node_job_is_optimised_through_a_lost_node_and_a_killed_harness(pr
 
 
 def test_trials_run_side_by_side_each_against_its_own_nodes_baseline(project, cluster):
-    project.add("tiny.py")
+    # The first trial lasts until the second node is ready.
+    project.add("tiny.py", "# SETUP", "time.sleep(4 * (args.delay == 0))")
     command = "srun --nodes=1 --exclusive python tiny.py --delay 0.05"
-    project.write("outpace.yaml", f"command: {command}\nsettings:\n  delay: {{flag: --delay, values: [0, 0.1, 0.2]}}")
-    done = project.outpace("optimize", "--parallel", "2", "--no-rewrites", "--json", prefix=cluster.prefix)
+    project.write(
+        "outpace.yaml",
+        f"command: {command}\nsettings:\n  delay: {{flag: --delay, values: [0, 0.1, 0.2]}}",
+    )
+    done = project.outpace(
+        "optimize", "--parallel", "2", "--no-rewrites", "--json", prefix=cluster.prefix
+    )
     assert done.json["command"] == command.replace("0.05", "0"), done.stderr
     assert {trial["place"][-2:] for trial in done.json["trials"]} == {"n1", "n2"}
     assert done.stderr.count("timing the baseline (") == 1
@@ -129,7 +142,18 @@ def test_trials_run_side_by_side_each_against_its_own_nodes_baseline(project, cl
 def test_the_queue_is_not_counted_and_an_interrupt_leaves_it(project, cluster):
     project.add("tiny.py")
     blocker = cluster.occupy("--nodes=2", "--exclusive")
-    words = [*cluster.prefix, "outpace", "init", "--time", "40s", "--json", "--", "srun", "python", "tiny.py"]
+    words = [
+        *cluster.prefix,
+        "outpace",
+        "init",
+        "--time",
+        "40s",
+        "--json",
+        "--",
+        "srun",
+        "python",
+        "tiny.py",
+    ]
     harness = project.start(*words)
     until(harness, "waiting for Slurm")
     harness.send_signal(signal.SIGINT)
@@ -147,14 +171,24 @@ def test_the_queue_is_not_counted_and_an_interrupt_leaves_it(project, cluster):
 
 @pytest.mark.parametrize("isolation_name", ["auto", "landlock"])
 def test_an_allocation_of_the_users_own_is_used_and_kept(project, cluster, isolation_name):
-    ranks = 'os.environ.update(RANK=os.environ["SLURM_PROCID"], WORLD_SIZE=os.environ["SLURM_NTASKS"])\n'
+    ranks = (
+        'os.environ.update(RANK=os.environ["SLURM_PROCID"], '
+        'WORLD_SIZE=os.environ["SLURM_NTASKS"])\n'
+    )
     project.add("tiny.py", "# SETUP", ranks + TWO_RANKS)
-    project.write("run.sh", 'export MASTER_ADDR=n1 MASTER_PORT=23456 PYTHONPATH=$PWD\nsrun -l python tiny.py "$@"\n')
+    project.write(
+        "run.sh",
+        'export MASTER_ADDR=n1 MASTER_PORT=23456 PYTHONPATH=$PWD\nsrun -l python tiny.py "$@"\n',
+    )
     held = cluster.occupy("--nodes=2")
     wait_for(lambda: cluster.jobs() == [f"{held} RUNNING"])
     project.environment["SLURM_JOB_ID"] = held
-    done = project.compare("bash run.sh", "bash run.sh --lr 0.02", "--isolation", isolation_name, prefix=cluster.prefix)
-    assert (done.json["result"], done.check("optimizer")["status"]) == ("different", "fail"), done.stderr
+    done = project.compare(
+        "bash run.sh", "bash run.sh --lr 0.02", "--isolation", isolation_name, prefix=cluster.prefix
+    )
+    assert (done.json["result"], done.check("optimizer")["status"]) == ("different", "fail"), (
+        done.stderr
+    )
     assert done.json["allocations"][0]["job"] == held and done.json["machine"]["ranks"] == 2
     assert not (project.folder / "written-by-a-trial").exists()
     assert cluster.jobs() == [f"{held} RUNNING"]
@@ -163,9 +197,13 @@ def test_an_allocation_of_the_users_own_is_used_and_kept(project, cluster, isola
 
 
 def test_a_job_cannot_submit_others_and_a_refused_request_says_why(project, cluster):
-    project.write("submit.py", "import subprocess\nsubprocess.run(['srun', 'touch', 'escaped'], check=True)\n")
+    project.write(
+        "submit.py", "import subprocess\nsubprocess.run(['srun', 'touch', 'escaped'], check=True)\n"
+    )
     done = project.outpace("doctor", "--", "python", "submit.py", prefix=cluster.prefix)
     assert "may not submit jobs" in done.stderr and not (project.folder / "escaped").exists()
-    done = project.outpace("doctor", "--", "srun", "-p", "nowhere", "python", "submit.py", prefix=cluster.prefix)
+    done = project.outpace(
+        "doctor", "--", "srun", "-p", "nowhere", "python", "submit.py", prefix=cluster.prefix
+    )
     assert (done.code, "invalid partition" in done.stderr) == (2, True), done.stderr
     assert cluster.is_left_clean(project)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from outpace.diagnose.peaks import datasheet_flops
-from outpace.probe import sketch
+from outpace.probe.auditing import sketch
 from outpace.verify import timing
 from outpace.verify.evidence import Pair, Timed, Turn
 
@@ -35,10 +35,14 @@ def test_a_large_gain_on_a_quiet_machine_needs_three_pairs():
 
 def pair_of(baseline, candidate):
     def side(turns):
-        turns = [Turn(updates=1, seconds=abs(s), inside_seconds=abs(s), compiled=s < 0) for s in turns]
+        turns = [
+            Turn(updates=1, seconds=abs(s), inside_seconds=abs(s), compiled=s < 0) for s in turns
+        ]
         return Timed(startup_seconds=0, turns=turns, peak_bytes=0, samples=[])
 
-    return Pair(baseline=side(baseline), candidate=side(candidate), candidate_first=False, interleaved=True)
+    return Pair(
+        baseline=side(baseline), candidate=side(candidate), candidate_first=False, interleaved=True
+    )
 
 
 def test_stalls_count_but_a_single_compile_is_start_up():
@@ -60,7 +64,11 @@ def test_the_distance_of_fingerprints_estimates_the_distance_of_tensors(shape):
     tensor, state = torch.randn(shape, generator=generator), torch.get_rng_state()
     one_element = torch.zeros(shape)
     one_element.view(-1)[-1] = 1e-3
-    for change in (1e-3 * torch.randn(shape, generator=generator), one_element, torch.full(shape, 1e-3)):
+    for change in (
+        1e-3 * torch.randn(shape, generator=generator),
+        one_element,
+        torch.full(shape, 1e-3),
+    ):
         before, after = (np.array(sketch.fingerprint(t)) for t in (tensor, tensor + change))
         assert 0.4 < np.linalg.norm(after[1:] - before[1:]) / change.norm().item() < 1.8
     assert before[0] == pytest.approx(tensor.double().norm().item())

@@ -1,6 +1,5 @@
-"""Steered and lifted audits. The candidates of one job share its baseline's launches, as they do in a search."""
+"""Steered and lifted audits."""
 
-import contextlib
 import importlib.metadata
 import sys
 import types
@@ -9,43 +8,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from judging import judging
 
-from outpace.job.command import Command
-from outpace.job.spec import Job
-from outpace.job.variant import Variant
-from outpace.journal.records import Options
-from outpace.probe import quantised, steering
-from outpace.stages.session import Budget, open_session
+from outpace.probe.auditing import steering
+from outpace.probe.models import quantised
 from outpace.verify.case import Runs
 from outpace.verify.evidence import Audit
 from outpace.verify.tolerance import Drift
-from outpace.workloads.training.dossier import Judgement
-from outpace.workloads.training.training import Training
+from outpace.workloads.training.stored import JUDGEMENTS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks/corpus"))
 from edits import EDITS, SOURCE
 
-PYTHON = f"OMP_NUM_THREADS=1 {sys.executable}"
-
-
-@contextlib.contextmanager
-def judging(project, words, updates=8):
-    quiet = types.SimpleNamespace(**dict.fromkeys(("doing", "done", "expect"), lambda *_: None))
-    with open_session(project.folder, quiet, Budget(3600), "auto", lambda _: False) as session:
-        job, options = Job(command=f"{PYTHON} {words}"), Options(steps=updates)
-        context = session.begin("compare", job, options)
-        training = Training(context, job, Variant(job.launch), options)
-
-        def judge(more="", files=None):
-            verdict = training.verify(Variant(Command.from_text(f"{job.command} {more}"), files or {}))
-            return verdict, {check.name: check for check in verdict.checks}
-
-        judge.training, judge.run = training, context.run
-        yield judge
-
 
 @pytest.mark.slow
-def test_an_error_smaller_than_the_rounding_of_bf16_is_found_and_another_kernel_is_not_refused(project):
+def test_an_error_smaller_than_the_rounding_of_bf16_is_found_and_another_kernel_is_not_refused(
+    project,
+):
     project.write("job.py", SOURCE)
     edited = {edit.name: {"job.py": edit.source().encode()} for edit in EDITS}
     with judging(project, "job.py --bf16") as judge:
@@ -75,7 +54,7 @@ def test_a_job_that_chooses_its_own_samples_is_judged_on_the_same_weights(projec
     with judging(project, "bandit.py") as judge:
         verdict, _ = judge("reordered")
         assert verdict.result == "same", verdict.reason
-        assert judge.run.all("judgement", Judgement)[0].dossier.data_follows_weights
+        assert judge.run.all(JUDGEMENTS)[0].evidence.data_follows_weights
         assert judge("reordered wrong")[0].result == "different"
 
 
@@ -116,7 +95,9 @@ def test_codes_in_a_float_tensor_are_packed_and_a_mask_is_no_weight():
 
 
 @pytest.mark.parametrize(("updates_with_the_error", "refused"), [([7], False), (range(16), True)])
-def test_one_flip_in_the_perturbed_run_excuses_a_flip_but_no_lasting_error(updates_with_the_error, refused):
+def test_one_flip_in_the_perturbed_run_excuses_a_flip_but_no_lasting_error(
+    updates_with_the_error, refused
+):
     baseline = np.ones((16, 1, 16))
     perturbed, candidate = baseline * (1 + 1e-5), baseline.copy()
     perturbed[12] *= 1.01
@@ -126,15 +107,20 @@ def test_one_flip_in_the_perturbed_run_excuses_a_flip_but_no_lasting_error(updat
 
 
 @pytest.mark.parametrize(
-    ("moved", "dtype", "refused"), [(1, torch.bfloat16, False), (576, torch.bfloat16, True), (1, torch.float32, True)]
+    ("moved", "dtype", "refused"),
+    [(1, torch.bfloat16, False), (576, torch.bfloat16, True), (1, torch.float32, True)],
 )
-def test_a_16_bit_tensor_that_stands_still_may_move_in_one_element_but_not_in_all(moved, dtype, refused):
+def test_a_16_bit_tensor_that_stands_still_may_move_in_one_element_but_not_in_all(
+    moved, dtype, refused
+):
     step, elements = 5e-5, {"matrix": 576 * 576, "norm": 576}
     baseline = np.zeros((4, 2, 16))
     baseline[:, 0] = step * 576 / 4
     candidate = baseline.copy()
     candidate[1, 1] = 2 * step * np.sqrt(moved) / 4
-    drift = Drift.of(list(elements), baseline, baseline * 1.01, candidate, Runs(Audit(), Audit(), Audit()))
+    drift = Drift.of(
+        list(elements), baseline, baseline * 1.01, candidate, Runs(Audit(), Audit(), Audit())
+    )
     assert drift.exceeded.any()
     halves = elements if dtype is torch.bfloat16 else {"matrix": elements["matrix"]}
     assert drift.allowing_rounded_steps(halves).exceeded.any() == refused
@@ -144,14 +130,23 @@ def test_a_16_bit_tensor_that_stands_still_may_move_in_one_element_but_not_in_al
 def test_clipping_through_accelerate_is_seen_with_the_norm_before_it(project):
     setup = "import accelerate, transformers; accelerator = accelerate.Accelerator(cpu=True)"
     clip = "accelerator.clip_grad_norm_(model.parameters(), 0.01)"
-    source = project.add("tiny.py", "# SETUP", setup, "optimizer.step()", f"{clip}; optimizer.step()").read_text()
+    source = project.add(
+        "tiny.py", "# SETUP", setup, "optimizer.step()", f"{clip}; optimizer.step()"
+    ).read_text()
 
     def edited(old, new):
         return {"tiny.py": source.replace(old, new).encode()}
 
     with judging(project, "tiny.py", updates=7) as judge:
         verdict, checks = judge(files=edited("accelerator.clip", "torch.nn.utils.clip"))
-        assert (verdict.result, checks["clipping"].detail) == ("same", "both have clip_grad_norm at 0.01")
-        _, checks = judge(files=edited(clip, f"[p.grad.mul_(2) for p in model.parameters()]; {clip}"))
+        assert (verdict.result, checks["clipping"].detail) == (
+            "same",
+            "both have clip_grad_norm at 0.01",
+        )
+        _, checks = judge(
+            files=edited(clip, f"[p.grad.mul_(2) for p in model.parameters()]; {clip}")
+        )
         assert "the gradient norm before clipping" in checks["gradients"].detail
-        assert judge.training.machine.versions["transformers"] == importlib.metadata.version("transformers")
+        assert judge.training.machine.versions["transformers"] == importlib.metadata.version(
+            "transformers"
+        )

@@ -1,4 +1,7 @@
-"""Findings and rewrites are true of the job. The probe's instruments watch real torch, in this process."""
+"""Findings and rewrites are true of the job.
+
+The probe's instruments watch real torch, in this process.
+"""
 
 import textwrap
 
@@ -7,12 +10,21 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from outpace.diagnose.profile import Scene, profile_of
-from outpace.diagnose.recording import Dataflow, LoaderSite, Operator, Recording, Sites, Stacks, Stay
+from outpace.diagnose.recording import (
+    Dataflow,
+    LineTime,
+    LoaderSite,
+    Operator,
+    Recording,
+    Sites,
+    Stacks,
+)
 from outpace.job.patch import patched
 from outpace.patches import rewrites
 from outpace.patches.names import newly_undefined
-from outpace.probe import flops, sites
-from outpace.probe.profiler import Profiler
+from outpace.probe.auditing import flops
+from outpace.probe.profiling import sites
+from outpace.probe.profiling.profiler import Profiler
 
 HEAD = """import torch
 import torch.utils.checkpoint
@@ -64,7 +76,10 @@ def watch(tmp_path, monkeypatch):
         answers = []
 
         def gate(*_):
-            answers.extend(profiler.obey({"order": o, "trace": None}, torch.device("cpu")) for o in next(orders))
+            answers.extend(
+                profiler.obey({"order": o, "trace": None}, torch.device("cpu"))
+                for o in next(orders)
+            )
 
         register(gate)
         try:
@@ -147,13 +162,17 @@ for _ in range(4):
     ],
     ids=["global", "method", "parts", "sequential"],
 )
-def test_the_compile_rewrite_compiles_what_the_job_calls(watch, tmp_path, monkeypatch, job, expected):
+def test_the_compile_rewrite_compiles_what_the_job_calls(
+    watch, tmp_path, monkeypatch, job, expected
+):
     real = torch.compile
     texts = offered(HEAD + job, watch(HEAD + job))
     assert expected in texts["compile"]
     assert "compile_blocks" not in texts  # `compile()` does nothing to a `Linear`
     graphs = []
-    monkeypatch.setattr(torch, "compile", lambda f: real(f, backend=lambda graph, _: graphs.append(graph) or graph))
+    monkeypatch.setattr(
+        torch, "compile", lambda f: real(f, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
     run(texts["compile"], tmp_path / "b.py")
     assert graphs
 
@@ -165,11 +184,16 @@ def test_the_blocks_of_every_stage_are_compiled(watch):
         model.late = nn.Sequential(Net(), Net())
         train(torch.optim.SGD(model.parameters(), lr=0.1), model)
     """)
-    assert "for block in [*model.early, *model.late]:" in offered(text, watch(text))["compile_blocks"]
+    assert (
+        "for block in [*model.early, *model.late]:" in offered(text, watch(text))["compile_blocks"]
+    )
 
 
 def test_a_model_that_is_made_on_the_optimizers_line_is_not_named_before_it(watch):
-    text = HEAD + "net = Net(); optimizer = torch.optim.SGD(net.parameters(), lr=0.1)\ntrain(optimizer, net)\n"
+    text = HEAD + (
+        "net = Net(); optimizer = torch.optim.SGD(net.parameters(), lr=0.1)\n"
+        "train(optimizer, net)\n"
+    )
     assert set(offered(text, watch(text))) == {"fused_optimizer"}
 
 
@@ -197,7 +221,10 @@ def test_a_fused_optimizer_is_advised_only_for_dense_gradients(watch, sparse):
     """)
     seen = watch(text)
     assert [site.rule for site in seen.sites.optimizers] == ["SGD"]
-    assert ("optimizer" in findings(seen), "fused_optimizer" in offered(text, seen)) == (not sparse, not sparse)
+    assert ("optimizer" in findings(seen), "fused_optimizer" in offered(text, seen)) == (
+        not sparse,
+        not sparse,
+    )
 
 
 @pytest.mark.parametrize(
@@ -236,7 +263,10 @@ def test_an_evaluation_with_gradients_is_no_reduction(watch):
         ("y[y > -9]", {"x[mask]"}),
         ("y if y.sum() > -99 else -y", {"bool"}),
         ("y * y.sum().item()", {"item"}),
-        ("torch.distributions.Categorical(logits=y, validate_args=True).entropy()", {"validate_args"}),
+        (
+            "torch.distributions.Categorical(logits=y, validate_args=True).entropy()",
+            {"validate_args"},
+        ),
         ("y * nn.functional.one_hot(y.argmax(-1), 4)", set()),
     ],
 )
@@ -268,10 +298,28 @@ def test_the_upcast_inside_unfused_attention_is_not_laid_to_the_job(watch):
 
 def test_a_function_that_also_trains_is_no_data_loader():
     def title(*callers):
-        stays = [Stay(place="a.py:9 step", phase="forward", in_torch=True, callers="train_batch", seconds=0.5)]
-        place = f"a.py:3 {callers[0]}"
-        stays.append(Stay(place=place, phase="between", in_torch=False, callers=" ".join(callers), seconds=0.5))
-        operators = [Operator(name="mm", place="a.py:9 step", module="model", backward=False, seconds=0.5)]
+        stays = [
+            LineTime(
+                location="a.py:9 step",
+                phase="forward",
+                in_torch=True,
+                callers="train_batch",
+                seconds=0.5,
+            )
+        ]
+        location = f"a.py:3 {callers[0]}"
+        stays.append(
+            LineTime(
+                location=location,
+                phase="between",
+                in_torch=False,
+                callers=" ".join(callers),
+                seconds=0.5,
+            )
+        )
+        operators = [
+            Operator(name="mm", location="a.py:9 step", module="model", backward=False, seconds=0.5)
+        ]
         (finding,) = profile_of(Recording(stacks=Stacks(stays=stays), operators=operators)).findings
         return finding.title
 
@@ -279,21 +327,41 @@ def test_a_function_that_also_trains_is_no_data_loader():
     assert title("get_batch", "train_batch") == "Training waits for `get_batch` between its passes"
 
 
-@pytest.mark.parametrize(("workers", "advice"), [(0, "in DataLoader"), (2, "in more"), (4, "already fill the cores")])
+@pytest.mark.parametrize(
+    ("workers", "advice"), [(0, "in DataLoader"), (2, "in more"), (4, "already fill the cores")]
+)
 def test_more_workers_are_advised_only_while_cores_are_free(workers, advice):
-    stay = Stay(place="a.py:3 f", phase="data", in_torch=True, callers="f", seconds=0.5)
-    loader = LoaderSite(place="a.py:1 f", workers=workers, pinned=False, iterable=False)
+    stay = LineTime(location="a.py:3 f", phase="data", in_torch=True, callers="f", seconds=0.5)
+    loader = LoaderSite(location="a.py:1 f", workers=workers, pinned=False, iterable=False)
     seen = Recording(cores=4, stacks=Stacks(stays=[stay]), sites=Sites(loaders=[loader]))
     assert advice in findings(seen)["loader_stall"].advice
 
 
-@pytest.mark.parametrize(("own", "place"), [("a.py:5 rows", "a.py:5 rows"), ("a.py:9 main", "numpy/a.py:1 unique")])
-def test_a_stall_in_a_library_is_placed_at_the_jobs_line_unless_that_runs_the_whole_loop(own, place):
+@pytest.mark.parametrize(
+    ("own", "location"), [("a.py:5 rows", "a.py:5 rows"), ("a.py:9 main", "numpy/a.py:1 unique")]
+)
+def test_a_stall_in_a_library_is_located_at_the_jobs_line_unless_that_runs_the_whole_loop(
+    own, location
+):
     stays = [
-        Stay(place="numpy/a.py:1 unique", own=own, phase="data", in_torch=False, callers="", seconds=0.5),
-        Stay(place="lib/b.py:1 forward", own="a.py:9 main", phase="forward", in_torch=True, callers="", seconds=0.5),
+        LineTime(
+            location="numpy/a.py:1 unique",
+            own=own,
+            phase="data",
+            in_torch=False,
+            callers="",
+            seconds=0.5,
+        ),
+        LineTime(
+            location="lib/b.py:1 forward",
+            own="a.py:9 main",
+            phase="forward",
+            in_torch=True,
+            callers="",
+            seconds=0.5,
+        ),
     ]
-    assert findings(Recording(stacks=Stacks(stays=stays)))["loader_stall"].place == place
+    assert findings(Recording(stacks=Stacks(stays=stays)))["loader_stall"].location == location
 
 
 def test_operations_of_recurrent_layers_and_sparse_products_are_counted():
@@ -305,4 +373,6 @@ def test_operations_of_recurrent_layers_and_sparse_products_are_counted():
     lstm = torch.nn.LSTM(8, 16)
     assert counted(lambda: lstm(torch.ones(5, 3, 8))) == 2 * 5 * 3 * 4 * 16 * (8 + 16)
     identity = torch.eye(10).to_sparse()
-    assert counted(lambda: torch.mm(identity, torch.ones(10, 4))) == pytest.approx(2 * 10 * 4, abs=1)
+    assert counted(lambda: torch.mm(identity, torch.ones(10, 4))) == pytest.approx(
+        2 * 10 * 4, abs=1
+    )

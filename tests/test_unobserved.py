@@ -1,16 +1,21 @@
-"""A job that shows no update gets its cause and a next step, and one that only starts slowly runs on."""
+"""A job that shows no update gets its cause and a next step.
+
+A job that only starts slowly runs on.
+"""
 
 import sys
 
 import pytest
 from conftest import hashes, run_in_a_trial
 
+from outpace.errors import UnobservableError
 from outpace.job.command import Command
 from outpace.job.variant import Variant
-from outpace.run import launch, self_contained, triage
-from outpace.run.failure import LaunchFailed
-from outpace.run.local import Here
+from outpace.run import launch
+from outpace.run.failures import self_contained, triage
+from outpace.run.failures.failure import LaunchFailed
 from outpace.run.mode import Mode
+from outpace.run.places.local import LocalPlace
 from outpace.run.workspace import open_workspace
 
 
@@ -43,12 +48,16 @@ from outpace.run.workspace import open_workspace
         ("python job.py", "from torch.distributed import run; run.main()", False),
     ],
 )
-def test_only_a_job_whose_whole_source_is_known_is_said_never_to_update(project, command, source, never):
+def test_only_a_job_whose_whole_source_is_known_is_said_never_to_update(
+    project, command, source, never
+):
     project.write("job.py", source)
     project.write("helper.py", "import numpy")
     project.write("package/__init__.py", "from . import loop")
     project.write("package/loop.py", "import torch; optimizer.step()")
-    assert self_contained.never_updates(project.folder, Variant(Command.from_text(command))) == never
+    assert (
+        self_contained.never_updates(project.folder, Variant(Command.from_text(command))) == never
+    )
 
 
 def test_a_busy_job_without_torch_is_ended(project, monkeypatch):
@@ -63,7 +72,11 @@ def test_torch_without_the_probe_is_ended(project, monkeypatch):
     monkeypatch.setattr(launch, "_SECONDS_BETWEEN_LOOKS", 1.0)
     script = f"{sys.executable} -I -c 'import time, torch; time.sleep(999)'"
     error = run_in_a_trial(project, "copy", "bash", "-c", script).as_error(1)
-    assert (error.exit_code, "did not load the probe" in error.cause, "-I" in error.next_step) == (3, True, True)
+    assert (error.exit_code, "did not load the probe" in error.cause, "-I" in error.next_step) == (
+        3,
+        True,
+        True,
+    )
 
 
 @pytest.mark.slow
@@ -74,7 +87,7 @@ def test_a_slow_start_is_explained_and_waited_for(project, monkeypatch):
     with open_workspace(project.folder) as workspace:
         workspace.say = said.append
         variant = Variant(Command(words=(sys.executable, "tiny.py")))
-        with launch.Launch(Here(workspace), variant, Mode(), launch.Limits(300)) as running:
+        with launch.Launch(LocalPlace(workspace), variant, Mode(), launch.Limits(300)) as running:
             running.advance(1)
     assert ["in case it starts slowly" in line for line in said] == [True]
 
@@ -107,13 +120,20 @@ def test_init_shows_a_crash_and_writes_what_the_parser_told(project):
     assert "--batch-size" in (project.folder / "outpace.yaml").read_text()
 
     project.write("outpace.yaml", "# mine")
-    done = project.outpace("init", "--force", "--", "python", "-c", "raise KeyError", "--batch-size", "4")
+    done = project.outpace(
+        "init", "--force", "--", "python", "-c", "raise KeyError", "--batch-size", "4"
+    )
     assert (done.code, (project.folder / "outpace.yaml").read_text()) == (1, "# mine")
 
 
-@pytest.mark.parametrize("error", ["NameError: name 'dlrm' is not defined", "AttributeError: no attribute 'compile'"])
+@pytest.mark.parametrize(
+    "error", ["NameError: name 'dlrm' is not defined", "AttributeError: no attribute 'compile'"]
+)
 def test_a_programming_error_is_not_read_as_a_refused_setting(error):
-    output = f'Traceback (most recent call last):\n  File "a.py", line 1, in run\n    dlrm.compile()\n{error}'
+    output = (
+        "Traceback (most recent call last):\n"
+        f'  File "a.py", line 1, in run\n    dlrm.compile()\n{error}'
+    )
     assert triage.read(output).cause == "unknown"
     assert LaunchFailed("crashed", "exited with status 1", output).summary.endswith(error)
 
@@ -122,6 +142,18 @@ def test_a_programming_error_is_not_read_as_a_refused_setting(error):
 def test_a_slow_import_of_torch_is_waited_for(project, monkeypatch):
     monkeypatch.setattr(launch, "_SECONDS_TO_START", 0.0)
     monkeypatch.setattr(launch, "_SECONDS_BETWEEN_LOOKS", 0.1)
-    slow = "sys.addaudithook(lambda event, args: event == 'import' and args[0] == 'torch.hub' and time.sleep(2))"
-    ended = run_in_a_trial(project, "copy", sys.executable, "-c", f"import subprocess, sys, time; {slow}; import torch")
+    slow = (
+        "sys.addaudithook(lambda event, args: "
+        "event == 'import' and args[0] == 'torch.hub' and time.sleep(2))"
+    )
+    ended = run_in_a_trial(
+        project, "copy", sys.executable, "-c", f"import subprocess, sys, time; {slow}; import torch"
+    )
     assert ended.cause == "ended"
+
+
+def test_a_job_that_updated_in_an_earlier_launch_only_lacks_time():
+    notes = {"python": "", "torch": "", "updated_before": ""}
+    error = LaunchFailed("out_of_time", "ran out of time", notes=notes).as_error(8)
+    assert "never stepped" not in str(error)
+    assert isinstance(error, UnobservableError)

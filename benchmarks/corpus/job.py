@@ -1,4 +1,7 @@
-"""A small language-model job with the features that real ones have. The corpus's edits are made to this file."""
+"""A small language-model job with the features that real ones have.
+
+The corpus's edits are made to this file.
+"""
 
 import argparse
 import contextlib
@@ -24,15 +27,21 @@ parser.add_argument("--lora", action="store_true")
 parser.add_argument("--recompute", action="store_true")
 parser.add_argument("--augment", action="store_true", help="crop each text at random")
 parser.add_argument("--scaler", action="store_true")
-parser.add_argument("--closure", action="store_true", help="run the passes inside the step, as Lightning does")
+parser.add_argument(
+    "--closure", action="store_true", help="run the passes inside the step, as Lightning does"
+)
 parser.add_argument("--two-optimizers", action="store_true")
 parser.add_argument("--bf16", action="store_true")
-parser.add_argument("--kernel-noise", action="store_true", help="round differently in every run, as GPU kernels do")
-parser.add_argument("--pretrained", action="store_true", help="start from the first layers of DistilGPT2")
+parser.add_argument(
+    "--kernel-noise", action="store_true", help="round differently in every run, as GPU kernels do"
+)
+parser.add_argument(
+    "--pretrained", action="store_true", help="start from the first layers of Pythia-14M"
+)
 args = parser.parse_args()
 
-WIDTH, HIDDEN, HEADS = (768, 3072, 12) if args.pretrained else (64, 128, 4)
-LAYERS, CONTEXT, TOP_K = 2, 48, 2
+WIDTH, HIDDEN = (128, 512) if args.pretrained else (64, 128)
+LAYERS, HEADS, CONTEXT, TOP_K = 2, 4, 48, 2
 GLOBAL_BATCH, MICRO_BATCH = 16, 4
 PAD = 0
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -43,6 +52,24 @@ rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() 
 torch.manual_seed(0)
 unseeded = torch.Generator()
 unseeded.seed()
+
+
+def through_float32(product):
+    """Multiply bf16 values, add them in float32 and round once, as bf16 instructions do."""
+
+    def kernel(*tensors, **options):
+        dtype = tensors[0].dtype
+        tensors = [tensor.float() if dtype == torch.bfloat16 else tensor for tensor in tensors]
+        return product(*tensors, **options, out=tensors[0].new_empty(0)).to(dtype)
+
+    return kernel
+
+
+# Without bf16 instructions, torch's own bf16 products would make the corpus take days.
+if args.bf16 and DEVICE == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    kernels = torch.library.Library("aten", "IMPL")
+    for name in ("mm", "addmm", "bmm"):
+        kernels.impl(name, through_float32(getattr(torch.ops.aten, name).out), "CPU")
 
 
 class Texts(Dataset):
@@ -74,7 +101,9 @@ class Linear(nn.Linear):
     def forward(self, x):
         y = super().forward(x)
         if args.kernel_noise:  # another order of summation, before the result is rounded
-            y = (y * (1 + 2.0**-9 * torch.randn(y.shape, generator=unseeded).to(DEVICE))).to(y.dtype)
+            y = (y * (1 + 2.0**-9 * torch.randn(y.shape, generator=unseeded).to(DEVICE))).to(
+                y.dtype
+            )
         return y + x @ self.lora_a @ self.lora_b if args.lora else y
 
 
@@ -101,6 +130,18 @@ class Mixture(nn.Module):
         return out.view_as(x)
 
 
+def rotated(x, mask):
+    """Apply Pythia's rotary positions to 8 features of each head.
+
+    A token's position is the number of those that it sees.
+    """
+    angles = mask.sum(-1, keepdim=True) * 10.0 ** -torch.arange(4, device=DEVICE)
+    a, b, rest = x[..., :4], x[..., 4:8], x[..., 8:]
+    return torch.cat(
+        [a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin(), rest], -1
+    ).to(x.dtype)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -115,8 +156,10 @@ class Block(nn.Module):
 
     def forward(self, x, mask):
         q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.drop(self.out(self.attend(q, k, v, mask).transpose(1, 2).flatten(2)))
-        return x + self.drop(self.mlp(self.norm2(x)))
+        if args.pretrained:
+            q, k = rotated(q, mask), rotated(k, mask)
+        attended = x + self.drop(self.out(self.attend(q, k, v, mask).transpose(1, 2).flatten(2)))
+        return attended + self.drop(self.mlp(self.norm2(x if args.pretrained else attended)))
 
 
 class Model(nn.Module):
@@ -132,39 +175,55 @@ class Model(nn.Module):
         positions = torch.arange(length, device=DEVICE) if position_ids is None else position_ids
         x = self.embedding(tokens) + self.position(positions)
         for block in self.blocks:
-            x = checkpoint(block, x, mask, use_reentrant=False) if args.recompute else block(x, mask)
+            x = (
+                checkpoint(block, x, mask, use_reentrant=False)
+                if args.recompute
+                else block(x, mask)
+            )
         logits = self.head(self.norm(x))
         loss = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
         if args.experts:
-            loss = loss + 0.02 * (labels != -100).sum() * sum(block.mlp.balance for block in self.blocks)
+            loss = loss + 0.02 * (labels != -100).sum() * sum(
+                block.mlp.balance for block in self.blocks
+            )
         return loss
 
 
 def load_pretrained(model):
-    """Each byte gets the embedding of the token for that character, and each expert the layer's one MLP."""
+    """Load the first layers of Pythia-14M.
+
+    Each byte gets the embedding of the token for that character, and each expert the layer's one
+    MLP.
+    """
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    stored = load_file(hf_hub_download("distilbert/distilgpt2", "model.safetensors"))
+    stored = load_file(hf_hub_download("EleutherAI/pythia-14m", "model.safetensors"))
 
     def load(module, name):
-        module.weight.data.copy_(stored[f"transformer.{name}.weight"].t())
-        module.bias.data.copy_(stored[f"transformer.{name}.bias"])
+        for kind in ("weight", "bias"):
+            values = stored[f"gpt_neox.{name}.{kind}"]
+            if name.endswith("query_key_value"):  # stored head by head
+                values = values.unflatten(0, (HEADS, 3, -1)).transpose(0, 1).flatten(0, 2)
+            getattr(module, kind).data.copy_(values)
 
-    characters = stored["transformer.wte.weight"][[byte - 33 if 33 <= byte < 127 else 220 for byte in range(256)]]
-    model.embedding.weight.data.copy_(characters)
-    model.head.weight.data.copy_(characters)
-    model.position.weight.data.copy_(stored["transformer.wpe.weight"][:CONTEXT])
-    load(model.norm, "ln_f")
+    tokens = [byte - 31 if 33 <= byte < 127 else 209 for byte in range(256)]  # 209 is the space
+    model.embedding.weight.data.copy_(stored["gpt_neox.embed_in.weight"][tokens])
+    model.head.weight.data.copy_(stored["embed_out.weight"][tokens])
+    model.position.weight.data.zero_()
+    load(model.norm, "final_layer_norm")
     for number, block in enumerate(model.blocks):
-        parts = [(block.norm1, "ln_1"), (block.norm2, "ln_2"), (block.qkv, "attn.c_attn"), (block.out, "attn.c_proj")]
+        parts = [(block.norm1, "input_layernorm"), (block.norm2, "post_attention_layernorm")]
+        parts += [(block.qkv, "attention.query_key_value"), (block.out, "attention.dense")]
         for layers in block.mlp.experts if args.experts else [block.mlp]:
-            parts += [(layers[-3], "mlp.c_fc"), (layers[-1], "mlp.c_proj")]
+            parts += [(layers[-3], "mlp.dense_h_to_4h"), (layers[-1], "mlp.dense_4h_to_h")]
         for module, name in parts:
-            load(module, f"h.{number}.{name}")
+            load(module, f"layers.{number}.{name}")
 
 
-lines = [line.strip() for text in topics.values() for line in text.splitlines() if len(line.strip()) > 60]
+lines = [
+    line.strip() for text in topics.values() for line in text.splitlines() if len(line.strip()) > 60
+]
 held_out = [part.to(DEVICE) for part in collate([list(line.encode()[:40]) for line in lines[:8]])]
 dataset = Texts(lines[8:][: 104 * ranks][rank::ranks])
 order = torch.Generator().manual_seed(1)
@@ -225,7 +284,14 @@ while step < args.steps:
         if step % args.eval_every == 0:
             evaluate()
         if step % args.save_every == 0 and rank == 0:
-            torch.save({"model": raw_model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, "state.pt")
+            torch.save(
+                {
+                    "model": raw_model.state_dict(),
+                    "optimizer": optimizer.state_dict(),
+                    "step": step,
+                },
+                "state.pt",
+            )
         if step == args.steps:
             break
 print(f"{time.perf_counter() - started:.2f} s")

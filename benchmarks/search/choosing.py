@@ -11,7 +11,7 @@ import numpy as np
 
 from outpace.experience import retrieval
 from outpace.experience.bank import open_bank
-from outpace.experience.study import Profile, Record, Study, identity
+from outpace.experience.study import JobProfile, Study, StudyTrial, identity
 from outpace.search.results import Result
 from outpace.search.space import Dimension, Space
 from outpace.search.strategy import Search
@@ -28,16 +28,27 @@ def run(point):
         return Result(fate="broken")
     if peak > 1.2 * 2**30:
         return Result(fate="out_of_memory", needed_bytes=peak)
-    return Result(speed=np.exp(gains[places].sum() + random.normal(0, 0.02)), peak_bytes=peak, seconds=20)
+    return Result(
+        speed=np.exp(gains[places].sum() + random.normal(0, 0.02)), peak_bytes=peak, seconds=20
+    )
 
 
 def profile():
-    return Profile(device="H100", parameters=int(1e9 * random.uniform(1, 70)), capacity_bytes=int(1.2 * 2**30))
+    return JobProfile(
+        device="H100", parameters=int(1e9 * random.uniform(1, 70)), capacity_bytes=int(1.2 * 2**30)
+    )
 
 
 def study(number):
-    points = [space.point(random.integers([len(d.values) for d in space.dimensions])) for _ in range(20)]
-    return Study(id=identity(number), name="", profile=profile(), records=[Record.of(space, p, run(p)) for p in points])
+    points = [
+        space.point(random.integers([len(d.values) for d in space.dimensions])) for _ in range(20)
+    ]
+    return Study(
+        id=identity(number),
+        name="",
+        profile=profile(),
+        records=[StudyTrial.of(space, p, run(p)) for p in points],
+    )
 
 
 if __name__ == "__main__":
@@ -54,4 +65,7 @@ if __name__ == "__main__":
         seconds.append(time.perf_counter() - started)
         search.tell(point, run(point))
     print(f"Reading the bank, once a run: {reading:.2f} s. The first choice: {seconds[0]:.2f} s.")
-    print(f"After 200 trials: {np.mean(seconds[200:]):.2f} s on average. The slowest of all: {max(seconds):.2f} s.")
+    print(
+        f"After 200 trials: {np.mean(seconds[200:]):.2f} s on average. "
+        f"The slowest of all: {max(seconds):.2f} s."
+    )

@@ -1,4 +1,6 @@
-"""Times every configuration of a real job, then sees how soon a search with no experience comes within 5% of the best.
+"""Times every configuration of a real job.
+
+It then sees how soon a search with no experience comes within 5% of the best.
 
 cd FOLDER_WITH_AN_OUTPACE_YAML && python PATH/TO/exhaustive.py
 """
@@ -11,16 +13,18 @@ from pathlib import Path
 
 import numpy as np
 
+from outpace.engine.engine import Engine
+from outpace.engine.tunables import Tunables
 from outpace.job import variant
-from outpace.journal.records import Options, Trial
+from outpace.journal import tables
+from outpace.journal.records import Options
 from outpace.report.progress import Display
-from outpace.run.failure import LaunchFailed
+from outpace.run.failures.failure import LaunchFailed
 from outpace.search.space import Space
 from outpace.stages.doctor import doctor
 from outpace.stages.init import job_for
-from outpace.stages.menu import Menu
 from outpace.stages.search import search
-from outpace.stages.session import Budget, open_session
+from outpace.workloads.session import Budget, open_session
 
 REPEATS = 3
 
@@ -29,12 +33,17 @@ def main(session):
     job = job_for(session, None, {})
     context = session.begin("optimize", job, Options(rewrites=False))
     workload, diagnosis = doctor(context)
-    outcome = search(context, workload, diagnosis)
-    trials, space = context.run.all("trial", Trial), Space(Menu.of(session.project, context.run).dimensions)
+    outcome = search(Engine(context, workload, diagnosis))
+    trials, space = (
+        context.run.all(tables.TRIALS),
+        Space(Tunables.of(session.project, context.run).dimensions),
+    )
 
     def speedup(settings):
         try:
-            return workload.screen(variant.build(session.project, job, dict(settings)), 0.01, math.inf).speedup
+            return workload.screen(
+                variant.build(session.project, job, dict(settings)), 0.01, math.inf
+            ).speedup
         except LaunchFailed:
             return 0.0
 
@@ -51,7 +60,8 @@ def main(session):
     for trial in trials:
         spent += trial.seconds
         print(
-            f"{spent / whole:4.0%} of that time: {truth[frozenset(trial.settings.items())] / best:.0%}, {trial.label}"
+            f"{spent / whole:4.0%} of that time: "
+            f"{truth[frozenset(trial.settings.items())] / best:.0%}, {trial.label}"
         )
     print(f"The search confirmed {outcome.speedup}.")
 
@@ -60,6 +70,8 @@ if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as os.environ["OUTPACE_HOME"],
         Display(7200).shown() as display,
-        open_session(Path.cwd().resolve(), display, Budget(7200), "auto", lambda _: False) as opened,
+        open_session(
+            Path.cwd().resolve(), display, Budget(7200), "auto", lambda _: False
+        ) as opened,
     ):
         main(opened)

@@ -9,8 +9,8 @@ import numpy as np
 
 from outpace.experience import retrieval
 from outpace.experience.retrieval import Entry
+from outpace.operations.replay import replay
 from outpace.search.models import no_prior
-from outpace.stages.replay import replay
 
 TRIALS = 24
 HEAD = "| After 4 | After 8 | After 16 | Trials to 95% | Failed among 16 |"
@@ -22,13 +22,19 @@ def scores(task, tried):
     shares = np.maximum.accumulate(speeds[tried]) / speeds.max()
     after = [shares[min(trials, len(shares)) - 1] for trials in (4, 8, 16)]
     reached = np.flatnonzero(shares >= 0.95)
-    return [*after, reached[0] + 1 if len(reached) else TRIALS + 1, np.mean(speeds[tried[:16]] == 0)]
+    return [
+        *after,
+        reached[0] + 1 if len(reached) else TRIALS + 1,
+        np.mean(speeds[tried[:16]] == 0),
+    ]
 
 
 def outpace(task, seed, experience=(), without=(), prior=None, trials=TRIALS):
     """`prior` makes another prior from the catalogue's."""
     problem = retrieval.problem(task.profile, task.space, [Entry.of(study) for study in experience])
-    problem = replace(problem, without=frozenset(without), prior=prior(problem.prior) if prior else problem.prior)
+    problem = replace(
+        problem, without=frozenset(without), prior=prior(problem.prior) if prior else problem.prior
+    )
     # Tasks with the same rows would otherwise share their random choices.
     return replay(task, problem, trials, seed + zlib.crc32(task.name.encode()))
 
@@ -58,7 +64,9 @@ def upside_down(study):
 
 def halves(tasks):
     """The method was developed on every second task, in order of size and then of name."""
-    ordered = sorted(tasks, key=lambda task: (task.profile.parameters or 0, task.profile.devices or 0, task.name))
+    ordered = sorted(
+        tasks, key=lambda task: (task.profile.parameters or 0, task.profile.devices or 0, task.name)
+    )
     return {"developed on": ordered[1::2], "held out": ordered[::2]}
 
 
@@ -93,6 +101,7 @@ def print_row(labels, tasks, tried):
         [scores(named[n], r) for (n, _), r in tried.items() if n in named], 0
     )
     print(
-        f"| {' | '.join(labels)} | {four:.3f} | {eight:.3f} | {sixteen:.3f} | {reached:.1f} | {failed:.0%} |",
+        f"| {' | '.join(labels)} | {four:.3f} | {eight:.3f} | {sixteen:.3f} | "
+        f"{reached:.1f} | {failed:.0%} |",
         flush=True,
     )

@@ -1,4 +1,7 @@
-"""Other searchers, with 4 start-up trials. A proposal moves to the nearest untried row, and a failure scores 0."""
+"""Other searchers, with 4 start-up trials.
+
+A proposal moves to the nearest untried row, and a failure scores 0.
+"""
 
 import logging
 import tempfile
@@ -14,8 +17,12 @@ class Grid:
 
     def __init__(self, task):
         self.speeds = np.array([result.speed or 0.0 for result in task.results])
-        columns = {d.name: [point.get(d.name) for point in task.points] for d in task.space.dimensions}
-        ranks = {name: np.unique(column, return_inverse=True)[1] for name, column in columns.items()}
+        columns = {
+            d.name: [point.get(d.name) for point in task.points] for d in task.space.dimensions
+        }
+        ranks = {
+            name: np.unique(column, return_inverse=True)[1] for name, column in columns.items()
+        }
         self.tops = {name: int(column.max()) for name, column in ranks.items() if column.max()}
         self.ranks = np.column_stack([ranks[name] for name in self.tops])
         self.tried = []
@@ -26,7 +33,9 @@ class Grid:
 
     def take(self, proposal):
         """The settings of the row that was tried, and its speed."""
-        distance = (((self.ranks - [proposal[n] for n in self.tops]) / list(self.tops.values())) ** 2).sum(axis=1)
+        distance = (
+            ((self.ranks - [proposal[n] for n in self.tops]) / list(self.tops.values())) ** 2
+        ).sum(axis=1)
         distance[self.tried] = np.inf
         self.tried.append(row := int(distance.argmin()))
         return dict(zip(self.tops, map(int, self.ranks[row]), strict=True)), float(self.speeds[row])
@@ -48,8 +57,12 @@ def _optuna(task, sampler, seed):
     while grid.goes_on:
         trial = study.ask(ranges)
         settings, speed = grid.take(trial.params)
-        study.tell(trial, state=optuna.trial.TrialState.FAIL)  # it learns of the row that really ran
-        study.add_trial(optuna.trial.create_trial(params=settings, distributions=ranges, value=speed))
+        study.tell(
+            trial, state=optuna.trial.TrialState.FAIL
+        )  # it learns of the row that really ran
+        study.add_trial(
+            optuna.trial.create_trial(params=settings, distributions=ranges, value=speed)
+        )
     return grid.tried
 
 
@@ -71,7 +84,10 @@ def smac3(task, seed):
     warnings.simplefilter("ignore")
     grid = Grid(task)
     space = ConfigurationSpace({name: (0, top) for name, top in grid.tops.items()}, seed=seed)
-    rows = [Configuration(space, dict(zip(grid.tops, map(int, ranks), strict=True))) for ranks in grid.ranks]
+    rows = [
+        Configuration(space, dict(zip(grid.tops, map(int, ranks), strict=True)))
+        for ranks in grid.ranks
+    ]
 
     class EveryRow(AbstractAcquisitionMaximizer):
         """Exact, in place of its local search."""
@@ -81,9 +97,14 @@ def smac3(task, seed):
             return self._sort_by_acquisition_value(untried)[:50]
 
     with tempfile.TemporaryDirectory() as folder:
-        scenario = Scenario(space, deterministic=True, n_trials=TRIALS, seed=seed, output_directory=Path(folder))
+        scenario = Scenario(
+            space, deterministic=True, n_trials=TRIALS, seed=seed, output_directory=Path(folder)
+        )
         model = Facade.get_model(scenario)
-        model._rf_opts |= {"n_jobs": 1, "max_leaf_nodes": None}  # the same forest, without waiting and allocating
+        model._rf_opts |= {
+            "n_jobs": 1,
+            "max_leaf_nodes": None,
+        }  # the same forest, without waiting and allocating
         search = Facade(
             scenario,
             model=model,

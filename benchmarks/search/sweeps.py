@@ -1,6 +1,7 @@
-"""The search against measured GPU runs: beside its peers, with experience, and with each part left out.
+"""The search against measured GPU runs: beside its peers, with experience, and without each part.
 
-OMP_NUM_THREADS=1 python benchmarks/search/sweeps.py FOLDER_OF_CSV_FILES [--parts peers experience ablation]
+OMP_NUM_THREADS=1 python benchmarks/search/sweeps.py FOLDER_OF_CSV_FILES
+    [--parts peers experience ablation]
 """
 
 import argparse
@@ -13,11 +14,19 @@ from peers import PEERS
 
 from outpace.experience import sweeps
 
-PARTS = ("interactions", "memory", "feasibility", "calibration", "escape", "prior_start", "random_start")
+PARTS = (
+    "interactions",
+    "memory",
+    "feasibility",
+    "calibration",
+    "escape",
+    "prior_start",
+    "random_start",
+)
 
 
 def others(task, tasks):
-    """The tasks of the other model sizes or, where the table gives no size, of the other devices."""
+    """Return the tasks of other model sizes or, if the table gives no size, of other devices."""
     if task.profile.parameters:
         return [other for other in tasks if other.profile.parameters != task.profile.parameters]
     return [other for other in tasks if other.profile.device != task.profile.device]
@@ -35,12 +44,18 @@ def searchers(tasks, seeds, parts):
             return outpace(task, seed, studies, without)
 
         yield "with experience", experienced
-        yield "with experience, but no start from it", partial(experienced, without=["experience_start"])
+        yield (
+            "with experience, but no start from it",
+            partial(experienced, without=["experience_start"]),
+        )
         yield "with experience turned upside down", partial(experienced, change=measure.upside_down)
         yield "with the prior reversed", partial(outpace, prior=measure.backwards)
     if "ablation" in parts and tasks[0].profile.parameters:
         yield "without the prior", partial(outpace, prior=measure.blank)
-        yield "reversed prior, without calibration", partial(outpace, prior=measure.backwards, without=["calibration"])
+        yield (
+            "reversed prior, without calibration",
+            partial(outpace, prior=measure.backwards, without=["calibration"]),
+        )
         for part in PARTS:
             yield f"without {part.replace('_', ' ')}", partial(outpace, without=[part])
         for part in ("feasibility", "random_start"):

@@ -41,9 +41,15 @@ def main():
 
         model = get_peft_model(model, LoraConfig(r=model_args.lora_rank, task_type="CAUSAL_LM"))
 
-    paragraphs = [" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n")]
+    paragraphs = [
+        " ".join(paragraph.split())
+        for topic in topics.values()
+        for paragraph in topic.split("\n\n")
+    ]
     paragraphs = list(dict.fromkeys(paragraph for paragraph in paragraphs if len(paragraph) > 200))
-    examples = [tokenizer(text, truncation=True, max_length=model_args.max_length) for text in paragraphs]
+    examples = [
+        tokenizer(text, truncation=True, max_length=model_args.max_length) for text in paragraphs
+    ]
 
     trainer = Trainer(
         model=model,

@@ -1,6 +1,7 @@
-"""A gated linear recurrence, state = decay * state + value, in three ways.
+r"""A gated linear recurrence, state = decay * state + value, in three ways.
 
-outpace compare --kind function --baseline scan.py:stepwise --candidate scan.py:doubling --inputs scan.py:make
+outpace compare --kind function --baseline scan.py:stepwise --candidate scan.py:doubling \
+    --inputs scan.py:make
 """
 
 import torch
@@ -9,7 +10,9 @@ import torch.nn.functional as F
 
 def make(seed, size):
     generator = torch.Generator().manual_seed(seed)
-    return 0.5 + 0.5 * torch.rand(size, 8, generator=generator), torch.randn(size, 8, generator=generator)
+    return 0.5 + 0.5 * torch.rand(size, 8, generator=generator), torch.randn(
+        size, 8, generator=generator
+    )
 
 
 def stepwise(decays, values):
@@ -31,7 +34,10 @@ def doubling(decays, values):
 
 
 def by_running_logs(decays, values):
-    """The same merges, with a span's decay as a difference of running sums. Those grow, and lose their digits."""
+    """The same merges, with a span's decay as a difference of running sums.
+
+    Those sums grow, and lose their digits.
+    """
     logs, span = decays.log().cumsum(0), 1
     while span < len(values):
         carried = (logs[span:] - logs[:-span]).exp() * values[:-span]

@@ -37,7 +37,9 @@ parser.add_argument("--resume", action="store_true")
 args = parser.parse_args()
 
 distributed = "RANK" in os.environ
-device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+device = torch.device(
+    f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+)
 if device.type == "cuda":
     torch.cuda.set_device(device)
 if distributed:
@@ -53,7 +55,9 @@ sampler = DistributedSampler(dataset, num_replicas=world_size, rank=rank)
 loader = DataLoader(dataset, batch_size=args.batch_size, sampler=sampler, drop_last=True)
 
 raw_model = GPT(256, args.context, args.width, args.layers, args.heads, args.experts).to(device)
-optimizer = torch.optim.AdamW(raw_model.parameters(), lr=args.lr, weight_decay=0.1, fused=args.fused or None)
+optimizer = torch.optim.AdamW(
+    raw_model.parameters(), lr=args.lr, weight_decay=0.1, fused=args.fused or None
+)
 checkpoint_path = os.path.join(args.out_dir, "checkpoint.pt")
 first_step = 0
 if args.resume:
@@ -74,7 +78,9 @@ def batches():
 
 
 def learning_rate(step):
-    return args.lr * min((step + 1) / args.warmup, 0.55 + 0.45 * math.cos(math.pi * step / args.steps))
+    return args.lr * min(
+        (step + 1) / args.warmup, 0.55 + 0.45 * math.cos(math.pi * step / args.steps)
+    )
 
 
 stream = itertools.islice(batches(), first_step * args.grad_accum, None)
@@ -98,7 +104,11 @@ for step in range(first_step, args.steps):
         with torch.no_grad():
             print(f"held-out loss {raw_model(held_out[:, :-1], held_out[:, 1:]).item():.4f}")
         os.makedirs(args.out_dir, exist_ok=True)
-        state = {"model": raw_model.state_dict(), "optimizer": optimizer.state_dict(), "step": step + 1}
+        state = {
+            "model": raw_model.state_dict(),
+            "optimizer": optimizer.state_dict(),
+            "step": step + 1,
+        }
         torch.save(state, checkpoint_path)
 
 if distributed:

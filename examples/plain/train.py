@@ -1,4 +1,4 @@
-"""A character-level GPT as a tutorial would write it: one file, every layer by hand, and no flags."""
+"""A character-level GPT as a tutorial would write it: one file, every layer by hand, no flags."""
 
 import math
 from pydoc_data.topics import topics
@@ -49,7 +49,11 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm1, self.attention = LayerNorm(), Attention()
-        self.norm2, self.up, self.down = LayerNorm(), nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.norm2, self.up, self.down = (
+            LayerNorm(),
+            nn.Linear(WIDTH, 4 * WIDTH),
+            nn.Linear(4 * WIDTH, WIDTH),
+        )
 
     def forward(self, x):
         x = x + self.attention(self.norm1(x))

@@ -16,7 +16,9 @@ parser.add_argument("--rows", type=int, default=16)
 args = parser.parse_args()
 
 torch.manual_seed(args.seed)
-windows = torch.tensor(list("\n".join(topics.values()).encode())).unfold(0, Model.context + 1, Model.context)
+windows = torch.tensor(list("\n".join(topics.values()).encode())).unfold(
+    0, Model.context + 1, Model.context
+)
 training, validation = windows[:-200], windows[-200:]
 model = Model()
 optimizer = torch.optim.SGD(model.parameters(), lr=args.rate)

@@ -7,4 +7,8 @@ from transformers import HfArgumentParser, LlamaConfig, LlamaForCausalLM, Traine
 
 (arguments,) = HfArgumentParser(TrainingArguments).parse_yaml_file(sys.argv[1])
 model = LlamaForCausalLM(LlamaConfig(**toy.LLAMA))
-Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row, _ in toy.dataset(4096)]).train()
+Trainer(
+    model,
+    arguments,
+    train_dataset=[{"input_ids": row, "labels": row} for row, _ in toy.dataset(4096)],
+).train()

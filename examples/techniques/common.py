@@ -1,4 +1,7 @@
-"""What the examples share: real text, a small causal model, and a training loop. Each prints its `score`."""
+"""What the examples share: real text, a small causal model, and a training loop.
+
+Each example prints its `score`.
+"""
 
 import argparse
 from pydoc_data.topics import topics
@@ -31,7 +34,9 @@ def random_batches(steps):
 
 def train(model, batches, steps, loss_of=None, optimizer=None):
     optimizer = optimizer or torch.optim.AdamW(model.parameters(), 5e-3, weight_decay=0.0)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - 0.9 * step / steps))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 20, 1 - 0.9 * step / steps)
+    )
     for rows in batches:
         optimizer.zero_grad()
         (loss_of(rows) if loss_of else model(rows[:, :-1], rows[:, 1:])).backward()
@@ -41,4 +46,6 @@ def train(model, batches, steps, loss_of=None, optimizer=None):
 
 @torch.no_grad()
 def held_out_loss(model):
-    return torch.nn.functional.cross_entropy(model(HELD_OUT[:, :-1]).transpose(1, 2), HELD_OUT[:, 1:]).item()
+    return torch.nn.functional.cross_entropy(
+        model(HELD_OUT[:, :-1]).transpose(1, 2), HELD_OUT[:, 1:]
+    ).item()

@@ -22,15 +22,22 @@ def hardest(number, count):
 
 
 def loss_of(indexes):
-    each = F.cross_entropy(model(data[indexes, :-1]).transpose(1, 2), data[indexes, 1:], reduction="none").mean(1)
+    each = F.cross_entropy(
+        model(data[indexes, :-1]).transpose(1, 2), data[indexes, 1:], reduction="none"
+    ).mean(1)
     losses[indexes] = each.detach()
     return each.mean()
 
 
 if args.data_volume == "oscillating":
     sampler = OscillatingSampler(size, budget=BUDGET, rounds=ROUNDS, select=hardest)
-else:  # as many samples in all: the hardest half in every round, or everything in half of the rounds
-    rounds, count = (ROUNDS, int(size * BUDGET)) if args.data_volume == "fixed" else (int(ROUNDS * BUDGET), size)
+else:
+    # As many samples in all: the hardest half in every round, or everything in half of the rounds.
+    rounds, count = (
+        (ROUNDS, int(size * BUDGET))
+        if args.data_volume == "fixed"
+        else (int(ROUNDS * BUDGET), size)
+    )
     sampler = (index for number in range(rounds) for index in hardest(number, count))
 common.train(model, DataLoader(range(size), common.BATCH, sampler=sampler), args.steps, loss_of)
 print("score:", common.held_out_loss(model))

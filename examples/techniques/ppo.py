@@ -1,6 +1,7 @@
 """python ppo.py --rollout-stopping regret
 
-PPO learns to count upwards. Its score is the share of wrong steps after a fixed number of decoded tokens.
+PPO learns to count upwards. Its score is the share of wrong steps after a fixed number of decoded
+tokens.
 """
 
 import common
@@ -26,7 +27,9 @@ args = parser.parse_args()
 torch.manual_seed(args.seed)
 network = nn.Sequential(nn.Embedding(SYMBOLS, 32), nn.Tanh(), nn.Linear(32, SYMBOLS + 1))
 optimizer = torch.optim.Adam(network.parameters(), 3e-3)
-stopper = {"none": None, "regret": Stopper(beta=1.5), "random": RandomStopper()}[args.rollout_stopping]
+stopper = {"none": None, "regret": Stopper(beta=1.5), "random": RandomStopper()}[
+    args.rollout_stopping
+]
 
 
 def policy(sequences, rows):
@@ -51,7 +54,8 @@ while decoded < args.steps * ROWS * LENGTH:
     for _ in range(4):
         output = network(before[mask])
         ratios = (
-            output[:, :-1].log_softmax(1).gather(1, rollout.tokens[mask, None])[:, 0] - rollout.logprobs[mask]
+            output[:, :-1].log_softmax(1).gather(1, rollout.tokens[mask, None])[:, 0]
+            - rollout.logprobs[mask]
         ).exp()
         gain = torch.minimum(ratios * advantages, ratios.clamp(0.8, 1.2) * advantages).mean()
         optimizer.zero_grad()

@@ -1,6 +1,7 @@
 """python suite.py --nested-suite
 
-Its score is the mean loss of three sizes. Trained apart, each is a plain transformer as deep and wide as its exit.
+Its score is the mean loss of three sizes. Trained apart, each is a plain transformer as deep and
+wide as its exit.
 """
 
 import common
@@ -18,7 +19,9 @@ if args.nested_suite:
     common.train(suite, common.random_batches(args.steps), args.steps)
     models = [suite.extract(size) for size in range(len(WIDTHS))]
 else:
-    models = [common.language_model(width, sum(DEPTHS[: size + 1])) for size, width in enumerate(WIDTHS)]
+    models = [
+        common.language_model(width, sum(DEPTHS[: size + 1])) for size, width in enumerate(WIDTHS)
+    ]
     for model in models:
         common.train(model, common.random_batches(args.steps), args.steps)
 print("score:", sum(map(common.held_out_loss, models)) / len(models))

@@ -1,7 +1,7 @@
 """Outpace makes a PyTorch job faster and shows that it still computes the same thing.
 
-The public interface is the `outpace` command, its JSON output and `outpace.yaml`. Every module of this
-package is private and may change in any release.
+The public interface is the `outpace` command, its JSON output, `outpace.yaml` and
+`outpace.techniques`. Every other module of this package is private and may change in any release.
 """
 
 __all__: list[str] = []

@@ -2,7 +2,7 @@
 
 
 class OutpaceError(Exception):
-    """Bad usage or input: the cause, then the next step."""
+    """Bad usage or input. It states the cause and the next step."""
 
     exit_code = 2
     result = "failed"

@@ -9,7 +9,7 @@ from outpace.errors import OutpaceError
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Through a link, and with the file's mode."""
+    """Write `content` atomically, following a symbolic link and keeping the file's mode."""
     path = path.resolve()
     partial = path.with_name(f".{path.name}.outpace")
     try:
@@ -21,7 +21,9 @@ def write_whole(path: Path, content: bytes) -> None:
             shutil.copymode(path, partial)
         os.replace(partial, path)
     except OSError as error:
-        raise OutpaceError(f"Cannot write {path}: {error.strerror}.", "Mend that, then run this again.") from None
+        raise OutpaceError(
+            f"Cannot write {path}: {error.strerror}.", "Fix that, then run this again."
+        ) from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -35,18 +35,25 @@ def duration(seconds: float) -> str:
 
 
 def durations(first: float, second: float) -> tuple[str, str]:
-    """Return both as `duration` does, but with three digits where two would hide their difference."""
+    """Format both as `duration` does, but with three digits where two would hide the difference."""
     if duration(first) != duration(second) or max(first, second) >= 59.5:
         return duration(first), duration(second)
-    scale, unit = (1, "s") if max(first, second) >= 0.1 else (1000, "ms")
+    in_seconds = max(first, second) >= 0.1
+    scale = 1 if in_seconds else 1000
+    unit = "s" if in_seconds else "ms"
     return f"{first * scale:#.3g} {unit}", f"{second * scale:#.3g} {unit}"
 
 
 def size(count_bytes: float) -> str:
-    if 0 < count_bytes < 2**20:
-        return f"{count_bytes / 2**10:.0f} KiB" if count_bytes >= 2**10 else count(round(count_bytes), "byte")
-    return f"{count_bytes / 2**30:.2f} GiB" if count_bytes >= 2**30 else f"{count_bytes / 2**20:.0f} MiB"
+    if count_bytes >= 2**30:
+        return f"{count_bytes / 2**30:.2f} GiB"
+    if 2**10 <= count_bytes < 2**20:
+        return f"{count_bytes / 2**10:.0f} KiB"
+    if 0 < count_bytes < 2**10:
+        return count(round(count_bytes), "byte")
+    return f"{count_bytes / 2**20:.0f} MiB"
 
 
 def count(number: int, noun: str) -> str:
+    """Return the number with its noun, as in "1 update" or "1,000 updates"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

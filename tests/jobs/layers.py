@@ -42,7 +42,9 @@ class Block(nn.Module):
 
     def forward(self, x):
         if FAULT == "repeat":
-            return x + self.mixer(self.norm(x) + self.norm(x)) * self.norm(x) * self.norm(x).sigmoid()
+            return (
+                x + self.mixer(self.norm(x) + self.norm(x)) * self.norm(x) * self.norm(x).sigmoid()
+            )
         h = self.norm(x)
         if FAULT == "break" and h.sum() > 1e9:
             return x

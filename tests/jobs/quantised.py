@@ -1,4 +1,4 @@
-"""LoRA over frozen weights that are stored in bfloat16, in float8, or as packed 4-bit or 8-bit codes."""
+"""LoRA over frozen weights stored in bfloat16, in float8, or as packed 4-bit or 8-bit codes."""
 
 import argparse
 
@@ -22,19 +22,30 @@ class Frozen(nn.Module):
         elif storage == "int8":
             self.register_buffer("codes", codes.to(torch.int8) - 8)
         else:
-            self.weight = nn.Parameter((codes.float() - 8).to(getattr(torch, storage)), requires_grad=False)
+            self.weight = nn.Parameter(
+                (codes.float() - 8).to(getattr(torch, storage)), requires_grad=False
+            )
         self.lora_a = nn.Parameter(torch.randn(32, 4).bfloat16() / 6)
         self.lora_b = nn.Parameter(torch.zeros(4, 32, dtype=torch.bfloat16))
 
     def forward(self, x):
         if self.storage == "packed":
-            weight = torch.stack([self.weight >> 4, self.weight & 15], -1).flatten(1).to(torch.bfloat16) - 8
+            weight = (
+                torch.stack([self.weight >> 4, self.weight & 15], -1).flatten(1).to(torch.bfloat16)
+                - 8
+            )
         else:
             weight = (self.codes if self.storage == "int8" else self.weight).to(torch.bfloat16)
         return x @ weight / 16 + x @ self.lora_a @ self.lora_b
 
 
-layers = [Frozen(args.storage), nn.GELU(args.activation), Frozen("int8"), nn.Tanh(), Frozen("float8_e4m3fn")]
+layers = [
+    Frozen(args.storage),
+    nn.GELU(args.activation),
+    Frozen("int8"),
+    nn.Tanh(),
+    Frozen("float8_e4m3fn"),
+]
 model = nn.Sequential(*layers)
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2)
 for batch in torch.randn(100, 8, 32).bfloat16():

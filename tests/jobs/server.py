@@ -1,4 +1,7 @@
-"""An OpenAI-compatible server with a toy model, whose next word follows from the prompt. Sleeps stand for work."""
+"""An OpenAI-compatible server with a toy model, whose next word follows from the prompt.
+
+Sleeps stand for work.
+"""
 
 import argparse
 import json
@@ -17,12 +20,23 @@ remembered, running = set(), []
 
 def tokens(prompt, most):
     for index in range(most // 2 if args.mode == "truncating" else most):
-        model = "another" if args.mode == "swapped" or (args.mode == "overfit" and prompt == "p 6") else "the model"
-        first, second = (f" w{number}" for number in random.Random(f"{model}{prompt}{index}").sample(range(999), 2))
+        model = (
+            "another"
+            if args.mode == "swapped" or (args.mode == "overfit" and prompt == "p 6")
+            else "the model"
+        )
+        first, second = (
+            f" w{number}"
+            for number in random.Random(f"{model}{prompt}{index}").sample(range(999), 2)
+        )
         rivals = {first: -0.7, second: -0.701 if index == 3 else -3.0}
         chosen = second if (args.mode, index) in (("near_tie", 3), ("far_off", 4)) else first
         shift = 1e-4 * (args.mode == "crowded" and len(running) > 1)
-        yield chosen, rivals[chosen] + shift, [{"token": text, "logprob": value} for text, value in rivals.items()]
+        yield (
+            chosen,
+            rivals[chosen] + shift,
+            [{"token": text, "logprob": value} for text, value in rivals.items()],
+        )
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -37,7 +51,9 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(0 if args.mode == "caching" and prompt in remembered else args.delay)
             choice = {"delta": {"content": text}}
             if body.get("logprobs") and not args.no_logprobs:
-                choice["logprobs"] = {"content": [{"token": text, "logprob": logprob, "top_logprobs": rivals}]}
+                choice["logprobs"] = {
+                    "content": [{"token": text, "logprob": logprob, "top_logprobs": rivals}]
+                }
             self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
         remembered.add(prompt)
         running.remove(prompt)

@@ -2,6 +2,7 @@
 
 import sys
 
+import ranks
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-KIND, LAYOUT = sys.argv[1:3]
+KIND, LAYOUT = [*sys.argv, "ddp"][1:3]
 WIDTH = 16
 
 
@@ -52,7 +53,7 @@ class Model(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), targets.flatten())
 
 
-dist.init_process_group("gloo")
+ranks.start()
 mesh = init_device_mesh("cpu", (2,))
 torch.manual_seed(0)
 model, data = Model(), torch.randint(50, (100, 8, 17))

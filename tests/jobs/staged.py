@@ -1,7 +1,11 @@
-"""One small language model on two ranks: under DDP, as a pipeline, or under DeepSpeed. It saves every 50 updates."""
+"""One small language model on two ranks: under DDP, as a pipeline, or under DeepSpeed.
+
+It saves every 50 updates.
+"""
 
 import argparse
 
+import ranks
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as sharded_checkpoint
@@ -9,13 +13,14 @@ import torch.nn.functional as F
 from torch import nn
 
 parser = argparse.ArgumentParser()
-parser.add_argument("layout")
+parser.add_argument("--layout", default="ddp")
 parser.add_argument("--clip", type=float, default=0.0)
 parser.add_argument("--save-every", type=int, default=50)
 parser.add_argument("--resume")
 args = parser.parse_args()
-dist.init_process_group("gloo")
-rank = dist.get_rank()
+if args.layout.startswith("zero"):
+    import deepspeed
+rank = ranks.start()
 
 
 def loss_of(logits, targets):
@@ -23,7 +28,14 @@ def loss_of(logits, targets):
 
 
 torch.manual_seed(0)
-layers = [nn.Embedding(50, 16), nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 16), nn.GELU(), nn.Linear(16, 50)]
+layers = [
+    nn.Embedding(50, 16),
+    nn.Linear(16, 24),
+    nn.GELU(),
+    nn.Linear(24, 16),
+    nn.GELU(),
+    nn.Linear(16, 50),
+]
 model, data = nn.Sequential(*layers), torch.randint(50, (100, 8, 9))
 if args.layout.startswith("pipeline"):
     from torch.distributed import pipelining
@@ -40,15 +52,24 @@ elif args.layout.startswith("fsdp"):
     fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)), mp_policy=policy)
 elif args.layout == "ddp":
     model = nn.parallel.DistributedDataParallel(model)
-decays = ({"params": [p for p in model.parameters() if p.dim() == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2))
+decays = (
+    {"params": [p for p in model.parameters() if p.dim() == n], "weight_decay": 0.1 * (n - 1)}
+    for n in (1, 2)
+)
 optimizer = torch.optim.AdamW(list(decays), lr=1e-2, foreach=False)
 if args.layout.startswith("zero"):
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # building it takes minutes, and gloo will do
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = (
+        False  # building it takes minutes, and gloo will do
+    )
     zero = {"stage": int(args.layout[4]), "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
-    config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2, "gradient_clipping": args.clip}
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config={**config, "zero_optimization": zero})
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": args.clip,
+    }
+    engine, *_ = deepspeed.initialize(
+        model=model, optimizer=optimizer, config={**config, "zero_optimization": zero}
+    )
 if args.resume:
     weights = model.state_dict()
     sharded_checkpoint.load(weights, checkpoint_id=args.resume)
@@ -70,4 +91,6 @@ for step, batch in enumerate(data, 1):
     optimizer.zero_grad()
     if step % args.save_every == 0 and args.layout in ("fsdp", "fsdp_forgetful"):
         weights = list(model.state_dict().items())
-        sharded_checkpoint.save(dict(weights[: 2 if "forgetful" in args.layout else None]), checkpoint_id="saved")
+        sharded_checkpoint.save(
+            dict(weights[: 2 if "forgetful" in args.layout else None]), checkpoint_id="saved"
+        )

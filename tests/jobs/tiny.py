@@ -1,4 +1,4 @@
-"""A tiny regression job. `delay` stands for work that a setting removes, so no test depends on real speed."""
+"""A tiny regression job. `delay` stands for removable work, so no test depends on real speed."""
 
 import argparse
 import json

@@ -1,5 +1,7 @@
 """Checks of `outpace.techniques` that need real ranks. Each is an assertion."""
 
+import os
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -22,7 +24,11 @@ def plain_attention(layer, x):
         turned = torch.complex(*heads.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
         return torch.cat([turned.real, turned.imag], -1)
 
-    query, key, value = rotated(split(layer.q_proj)), rotated(split(layer.k_proj)), split(layer.v_proj)
+    query, key, value = (
+        rotated(split(layer.q_proj)),
+        rotated(split(layer.k_proj)),
+        split(layer.v_proj),
+    )
     mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
     return layer.o_proj(mixed.transpose(1, 2).flatten(2))
 
@@ -46,14 +52,16 @@ for kv_heads, at_once in ((8, 2), (4, 2), (2, 4), (1, 2), (4, 8)):
     assert staged_bytes < plain_bytes / 2 / 1.5  # against one rank's half
     wanted = torch.autograd.grad(expected, [x, *layer.parameters()], pull)
     for own, whole in zip(
-        torch.autograd.grad(found, [x, *layer.parameters()], pull.chunk(2, 1)[RANK]), wanted, strict=True
+        torch.autograd.grad(found, [x, *layer.parameters()], pull.chunk(2, 1)[RANK]),
+        wanted,
+        strict=True,
     ):
         dist.all_reduce(own := own.contiguous())
         torch.testing.assert_close(own, whole, atol=1e-4, rtol=1e-4)
 
 
 def train(kind):
-    """The last loss, and the bytes of the last update: as the hook counts them, and as the collectives got them."""
+    """Return the last loss, and the last update's bytes by the hook and by the collectives."""
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(
         nn.Sequential(nn.Linear(31, 64), nn.Tanh(), nn.Linear(64, 8, bias=False))
@@ -79,9 +87,17 @@ def train(kind):
 
 
 on_the_wire, all_to_all, all_gather = [], dist.all_to_all_single, dist.all_gather
-dist.all_to_all_single = lambda out, sent, **more: (on_the_wire.append(sent.nbytes // 2), all_to_all(out, sent, **more))
-dist.all_gather = lambda out, sent, **more: (on_the_wire.append(sent.nbytes), all_gather(out, sent, **more))
+dist.all_to_all_single = lambda out, sent, **more: (
+    on_the_wire.append(sent.nbytes // 2),
+    all_to_all(out, sent, **more),
+)
+dist.all_gather = lambda out, sent, **more: (
+    on_the_wire.append(sent.nbytes),
+    all_gather(out, sent, **more),
+)
 BLOCKS = 2560 // 256
 plain, eight, one = train("plain"), train("eight"), train("one")
 assert eight[1:] == (BLOCKS * (256 + 4),) * 2 and one[1:] == (BLOCKS * (32 + 4),) * 2, (eight, one)
 assert plain[0] < 0.02 and eight[0] < 1.1 * plain[0] and one[0] < 2 * plain[0], (plain, eight, one)
+dist.barrier()
+os._exit(0)  # a gloo thread that frees a tensor while the interpreter shuts down aborts the process

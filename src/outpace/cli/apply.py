@@ -7,7 +7,9 @@ from outpace.errors import OutpaceError
 
 
 def apply(
-    branch: Annotated[str | None, typer.Option(metavar="NAME", help="Commit to a new git branch instead.")] = None,
+    branch: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Commit to a new git branch instead.")
+    ] = None,
     undo: Annotated[bool, typer.Option("--undo", help="Take the last apply back.")] = False,
     as_json: common.Json = False,
 ) -> None:
@@ -18,14 +20,21 @@ def apply(
     if branch and undo:
         raise OutpaceError("--undo takes no --branch.", "Run `outpace apply --undo` alone.")
     with open_journal(common.project(), exclusive=True) as journal:
-        done = stage.undo(common.project()) if undo else stage.apply(common.project(), journal, branch)
+        done = (
+            stage.undo(common.project()) if undo else stage.apply(common.project(), journal, branch)
+        )
     if as_json:
         common.print_json(**done.model_dump(), undone=undo)
         return
     if done.branch:
-        said = f"Deleted the branch {done.branch}." if undo else f"Committed to the branch {done.branch}."
+        said = (
+            f"Deleted the branch {done.branch}."
+            if undo
+            else f"Committed to the branch {done.branch}."
+        )
     elif done.files:
         said = f"{'Restored' if undo else 'Wrote'} {', '.join(done.files)}."
     else:
         said = "No file needs to change."
-    common.say(f"{said} {'Switch to it and run' if done.branch and not undo else 'Run'}:\n\n  {done.command}")
+    action = "Switch to it and run" if done.branch and not undo else "Run"
+    common.say(f"{said} {action}:\n\n  {done.command}")

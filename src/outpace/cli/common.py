@@ -16,7 +16,7 @@ from outpace.text import printable
 
 if TYPE_CHECKING:
     from outpace.journal.store import Run
-    from outpace.stages.session import Session
+    from outpace.workloads.session import Session
 
 Parsed = TypeVar("Parsed")
 
@@ -35,24 +35,47 @@ class IsolationName(enum.StrEnum):
     copy = "copy"
 
 
-Words = Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The command that runs the job.")]
+Words = Annotated[
+    list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The command that runs the job.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-Time = Annotated[str, typer.Option("--time", metavar="DURATION", help="The most time to spend, as in 30m.")]
-Trials = Annotated[int | None, typer.Option(min=0, help="The most candidates to try.  [default: 16]")]
-Allow = Annotated[Level | None, typer.Option(help="How far the numbers may differ.  [default: rounding]")]
-MemoryCap = Annotated[str | None, typer.Option(metavar="SIZE", help="The most memory for one rank, as in 60GiB.")]
-Waive = Annotated[list[str] | None, typer.Option(metavar="CHECK", help="Go on although this check cannot run.")]
+Time = Annotated[
+    str, typer.Option("--time", metavar="DURATION", help="The most time to spend, as in 30m.")
+]
+Trials = Annotated[
+    int | None, typer.Option(min=0, help="The most candidates to try.  [default: 16]")
+]
+Allow = Annotated[
+    Level | None, typer.Option(help="How far the numbers may differ.  [default: rounding]")
+]
+MemoryCap = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="The most memory for one rank, as in 60GiB.")
+]
+Waive = Annotated[
+    list[str] | None, typer.Option(metavar="CHECK", help="Go on although this check cannot run.")
+]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the latest run.")]
 RunLength = Annotated[
-    int | None, typer.Option(min=1, help="The real run's updates, to stop a search that cannot pay for itself.")
+    int | None,
+    typer.Option(
+        min=1, help="The real run's updates, to stop a search that cannot pay for itself."
+    ),
 ]
-GpuHours = Annotated[float | None, typer.Option(min=0.001, metavar="HOURS", help="The most GPU-hours to spend.")]
+GpuHours = Annotated[
+    float | None, typer.Option(min=0.001, metavar="HOURS", help="The most GPU-hours to spend.")
+]
 Parallel = Annotated[
-    int | None, typer.Option(min=1, help="The most trials side by side.  [default: 4 on free GPUs, 1 on Slurm]")
+    int | None,
+    typer.Option(
+        min=1, help="The most trials side by side.  [default: 4 on free GPUs, 1 on Slurm]"
+    ),
 ]
 Isolation = Annotated[
     IsolationName,
-    typer.Option(envvar="OUTPACE_ISOLATION", help="How trials are kept from your files. `copy` guarantees nothing."),
+    typer.Option(
+        envvar="OUTPACE_ISOLATION",
+        help="How trials are kept from your files. `copy` guarantees nothing.",
+    ),
 ]
 DEFAULT_TIME = "1h"
 
@@ -69,16 +92,34 @@ def parsed(flag: str, parse: Callable[[str], Parsed], text: str) -> Parsed:
 
 
 def given_options(
-    allow: Level | None = None, memory_cap: str | None = None, waive: list[str] | None = None, **more: int | None
+    allow: Level | None = None,
+    memory_cap: str | None = None,
+    waive: list[str] | None = None,
+    **more: int | None,
 ) -> dict[str, Any]:
-    from outpace.verify.checks import NAMES
-
-    for name in waive or []:
-        if name not in NAMES:
-            raise OutpaceError(f"--waive takes the name of a check, not {name!r}.", f"They are: {', '.join(NAMES)}.")
+    """Return the options that the user typed, under the names of the fields of `Options`."""
+    if waive:
+        _require_checks(waive)
     cap = parsed("--memory-cap", units.parse_bytes, memory_cap) if memory_cap else None
-    options = {"allow": allow and allow.value, "memory_cap_bytes": cap, "waived": waive or None, **more}
+    options = {
+        "allow": allow and allow.value,
+        "memory_cap_bytes": cap,
+        "waived": waive or None,
+        **more,
+    }
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _require_checks(names: list[str]) -> None:
+    from outpace.workloads.kinds import KINDS
+
+    known = dict.fromkeys(name for kind in KINDS for name in kind.load().waivable)
+    for name in names:
+        if name not in known:
+            raise OutpaceError(
+                f"--waive takes the name of a check, not {name!r}.",
+                f"They are: {', '.join(known)}.",
+            )
 
 
 @contextlib.contextmanager
@@ -86,7 +127,7 @@ def session(
     time: str, isolation: IsolationName, gpu_hours: float | None = None, parallel: int | None = None
 ) -> Iterator["Session"]:
     from outpace.report.progress import Display
-    from outpace.stages.session import Budget, open_session
+    from outpace.workloads.session import Budget, open_session
 
     seconds = parsed("--time", units.parse_seconds, time)
     with Display(seconds).shown() as display:
@@ -119,7 +160,7 @@ def print_json(**fields: Any) -> None:
 
 
 def show_report(run: "Run", as_json: bool) -> int:
-    """Returns the exit code that the verdict calls for."""
+    """Write and print the run's report. Return the exit code that its verdict calls for."""
     from outpace.report.terminal import print_report
     from outpace.stages.report import report
 
@@ -128,4 +169,4 @@ def show_report(run: "Run", as_json: bool) -> int:
         print_json(**view.as_json())
     else:
         print_report(view)
-    return 1 if view.tone == "bad" else 3 if view.outcome.result == "unproven" else 0
+    return view.outcome.exit_code

@@ -11,12 +11,24 @@ _USAGE = "Give `--baseline 'CMD' --candidate 'CMD'`, or `--baseline-rev REV -- C
 @kinds.with_work
 def compare(
     words: common.Words = None,
-    baseline: Annotated[str | None, typer.Option(metavar="CMD", help="The command as it was.")] = None,
-    candidate: Annotated[str | None, typer.Option(metavar="CMD", help="The changed command.")] = None,
-    baseline_rev: Annotated[str | None, typer.Option(metavar="REV", help="The git revision as it was.")] = None,
-    candidate_rev: Annotated[str | None, typer.Option(metavar="REV", help="[default: the work tree]")] = None,
-    steps: Annotated[int | None, typer.Option(min=5, help="Updates in each run.  [default: by their time]")] = None,
-    checks_only: Annotated[bool, typer.Option("--checks-only", help="Do not measure speed.")] = False,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="CMD", help="The command as it was.")
+    ] = None,
+    candidate: Annotated[
+        str | None, typer.Option(metavar="CMD", help="The changed command.")
+    ] = None,
+    baseline_rev: Annotated[
+        str | None, typer.Option(metavar="REV", help="The git revision as it was.")
+    ] = None,
+    candidate_rev: Annotated[
+        str | None, typer.Option(metavar="REV", help="[default: the work tree]")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=5, help="Updates in each run.  [default: by their time]")
+    ] = None,
+    checks_only: Annotated[
+        bool, typer.Option("--checks-only", help="Do not measure speed.")
+    ] = False,
     allow: common.Allow = None,
     waive: common.Waive = None,
     memory_cap: common.MemoryCap = None,
@@ -29,7 +41,7 @@ def compare(
 ) -> None:
     """Judge a change: does it compute the same thing, and is it faster?"""
     from outpace.job.command import Command
-    from outpace.stages import compare as stage
+    from outpace.operations import compare as stage
 
     if baseline and candidate and not words:
         commands = Command.from_text(baseline), Command.from_text(candidate)
@@ -43,4 +55,5 @@ def compare(
         after = stage.at_revision(session, commands[1], candidate_rev)
         run = stage.compare(session, before, after, given, work, checks_only)
         session.release()
-        raise typer.Exit(common.show_report(run, as_json))
+        exit_code = common.show_report(run, as_json)
+    raise typer.Exit(exit_code)

@@ -1,4 +1,5 @@
 from outpace.cli import common, kinds, patching
+from outpace.job.locks import Locks
 from outpace.units import count, duration
 
 
@@ -10,6 +11,10 @@ def doctor(
     allow: common.Allow = None,
     waive: common.Waive = None,
     instruction: patching.Instruction = None,
+    lock_file: patching.LockFile = None,
+    lock_setting: patching.LockSetting = None,
+    lock_topic: patching.LockTopic = None,
+    settings_only: patching.SettingsOnly = False,
     gpu_hours: common.GpuHours = None,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
@@ -17,24 +22,30 @@ def doctor(
     work: kinds.Work,
 ) -> None:
     """Run the baseline: where its time goes, whether it repeats, and what a search will cost."""
-    from outpace.diagnose.profile import Profile
+    from outpace.engine import finals, instruct
+    from outpace.engine.tunables import Tunables
     from outpace.job.command import Command
+    from outpace.journal import tables
     from outpace.journal.records import Options
     from outpace.report import profile_text, terminal, view
-    from outpace.stages import campaign, init, instruct
+    from outpace.report.diagnosis_text import diagnosis_rows
     from outpace.stages import doctor as stage
-    from outpace.stages.menu import Menu
+    from outpace.stages import init
 
+    locks = Locks(instruction, lock_file or (), lock_setting or (), lock_topic or (), settings_only)
     given = common.given_options(allow, memory_cap, waive)
     with common.session(time, isolation, gpu_hours) as session:
         job = init.job_for(session, Command.from_words(words) if words else None, work)
         context = session.begin("optimize", job, Options.of(job, given))
-        instruct.instruct(context, instruction, None)
+        instruct.instruct(context, locks, None)
         _, diagnosis = stage.doctor(context)
-        menu, profile = Menu.of(session.project, context.run), context.run.get("profile", Profile)
+        tunables = Tunables.of(session.project, context.run)
+        profile = context.run.get(tables.PROFILE)
         missing = view.missing_from(context.run)
-    trials = menu.planned_trials
-    seconds = trials * diagnosis.trial_seconds + campaign.confirmation_seconds(diagnosis) if trials else 0.0
+    trials = tunables.planned_trials
+    seconds = (
+        trials * diagnosis.trial_seconds + finals.confirmation_seconds(diagnosis) if trials else 0.0
+    )
     if as_json:
         common.print_json(
             **diagnosis.model_dump(mode="json"),
@@ -42,17 +53,29 @@ def doctor(
             search={"trials": trials, "seconds": seconds},
             profile=profile and profile.as_json(),
             missing=missing,
-            editable=list(menu.texts),
-            choices=menu.described,
-            restrictions=menu.options.restrictions.described,
+            editable=list(tunables.texts),
+            choices=tunables.described,
+            restrictions=tunables.options.restrictions.described,
         )
         return
     out = terminal.console()
     out.print("The job can be observed and judged.", style="bold green")
-    compiling = ", plus compile time" if any(dimension.slow_start for dimension in menu.dimensions) else ""
-    ahead = f"about {count(trials, 'trial')}. With the fewest confirming pairs that is about {duration(seconds)}"
+    compiling = (
+        ", plus compile time"
+        if any(dimension.slow_start for dimension in tunables.dimensions)
+        else ""
+    )
+    ahead = (
+        f"about {count(trials, 'trial')}. "
+        f"With the fewest confirming pairs that is about {duration(seconds)}"
+    )
     plan = f"will make {ahead}{compiling}" if trials else "has no setting or rewrite to try"
     out.print("\n".join([f"`outpace search --resume` {plan}.", *missing, ""]))
-    terminal.print_rows(out, [*view.diagnosis_rows(diagnosis), ("Isolation", session.workspace.isolation)])
-    tables = profile_text.tables(profile, 0) if profile else {}
-    terminal.print_tables(out, {heading: tables[heading] for heading in ("Findings", "Hot spots") if heading in tables})
+    rows = [*diagnosis_rows(diagnosis), ("Isolation", session.workspace.isolation)]
+    if trials:
+        rows.append(("May change", ", ".join(dimension.name for dimension in tunables.dimensions)))
+    terminal.print_rows(out, rows)
+    shown = profile_text.tables(profile, 0) if profile else {}
+    terminal.print_tables(
+        out, {heading: shown[heading] for heading in ("Findings", "Hot spots") if heading in shown}
+    )

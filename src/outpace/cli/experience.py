@@ -8,7 +8,9 @@ from outpace.cli import common
 from outpace.errors import OutpaceError
 from outpace.units import count, size
 
-app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help="What earlier searches found, and sharing it.")
+app = typer.Typer(
+    rich_markup_mode=None, no_args_is_help=True, help="What earlier searches found, and sharing it."
+)
 _STUDY = "An id, or a name, from `outpace experience list`."
 
 
@@ -24,10 +26,15 @@ def list_studies(as_json: common.Json = False) -> None:
         studies = [{**vars(listing), "profile": listing.profile.model_dump()} for listing in found]
         common.print_json(bank=str(location()), studies=studies)
     elif not found:
-        print("The bank is empty. Every search feeds it, and `outpace experience import` takes files.")
+        print(
+            "The bank is empty. Every search feeds it, and `outpace experience import` takes files."
+        )
     else:
         days = [datetime.date.fromtimestamp(listing.added_at).isoformat() for listing in found]
-        rows = [(s.id, day, count(s.trials, "trial"), s.name) for s, day in zip(found, days, strict=True)]
+        rows = [
+            (s.id, day, count(s.trials, "trial"), s.name)
+            for s, day in zip(found, days, strict=True)
+        ]
         terminal.print_rows(terminal.console(), rows)
 
 
@@ -48,9 +55,12 @@ def show(study: Annotated[str, typer.Argument(help=_STUDY)], as_json: common.Jso
     if facts:
         terminal.print_rows(out, [(name, str(value)) for name, value in facts.items()])
     rows = [("Result", "Peak", "Settings")]
-    for record in sorted(found.records, key=lambda r: (r.result.fate != "ran", -(r.result.speed or 0)))[:20]:
+    fastest = sorted(found.records, key=lambda r: (r.result.fate != "ran", -(r.result.speed or 0)))
+    for record in fastest[:20]:
         result = record.result
-        settings = " ".join(f"{key}={value}".removesuffix(".0") for key, value in record.settings.items())
+        settings = " ".join(
+            f"{key}={value}".removesuffix(".0") for key, value in record.settings.items()
+        )
         failure = record.cause if record.cause not in ("", "unknown") else result.fate
         outcome = f"{result.speed or 0:.4g}" if result.fate == "ran" else failure
         rows.append((outcome, size(result.peak_bytes) if result.peak_bytes else "", settings))
@@ -60,7 +70,9 @@ def show(study: Annotated[str, typer.Argument(help=_STUDY)], as_json: common.Jso
 
 @app.command("import")
 def import_files(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Exports, or sweeps as CSV.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Exports, or sweeps as CSV.")
+    ],
     as_json: common.Json = False,
 ) -> None:
     """Add files to the bank. Importing the same runs twice adds them once."""
@@ -71,16 +83,22 @@ def import_files(
     with open_bank(write=True) as bank:
         known = {listing.id for listing in bank.listings()}
         bank.put(studies)
-    trials, new = sum(len(study.records) for study in studies), sum(study.id not in known for study in studies)
+    trials = sum(len(study.records) for study in studies)
+    new = sum(study.id not in known for study in studies)
     if as_json:
         common.print_json(studies=[study.id for study in studies], trials=trials, new=new)
     else:
-        print(f"Imported {count(trials, 'trial')}. Studies: {new} new, {len(studies) - new} known already.")
+        print(
+            f"Imported {count(trials, 'trial')}. Studies: {new} new, "
+            f"{len(studies) - new} known already."
+        )
 
 
 @app.command()
 def export(
-    file: Annotated[Path | None, typer.Argument(help="Where to write. By default, standard output.")] = None,
+    file: Annotated[
+        Path | None, typer.Argument(help="Where to write. By default, standard output.")
+    ] = None,
     study: Annotated[list[str] | None, typer.Option(help=f"Only this one. {_STUDY}")] = None,
     as_json: common.Json = False,
 ) -> None:
@@ -89,7 +107,11 @@ def export(
     from outpace.experience.bank import open_bank
 
     with open_bank() as bank:
-        ids = [found for word in study for found in bank.named(word)] if study else [s.id for s in bank.listings()]
+        ids = (
+            [found for word in study for found in bank.named(word)]
+            if study
+            else [s.id for s in bank.listings()]
+        )
         text = sharing.text([bank.study(study_id) for study_id in ids])
     if file is None or str(file) == "-":
         print(text, end="")
@@ -116,9 +138,15 @@ def forget(
     from outpace.experience.bank import open_bank
 
     if bool(studies) == everything:
-        raise OutpaceError("Say what to forget.", "Name studies from `outpace experience list`, or give --all.")
+        raise OutpaceError(
+            "Say what to forget.", "Name studies from `outpace experience list`, or give --all."
+        )
     with open_bank() as bank:
-        ids = [found for word in studies for found in bank.named(word)] if studies else [s.id for s in bank.listings()]
+        ids = (
+            [found for word in studies for found in bank.named(word)]
+            if studies
+            else [s.id for s in bank.listings()]
+        )
         bank.forget(ids)
     if as_json:
         common.print_json(forgotten=ids)

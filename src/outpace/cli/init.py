@@ -6,15 +6,18 @@ from outpace.cli import common, kinds
 
 _OBSERVED = ". Edit it if you like, then run `outpace doctor` or `outpace search`."
 _UNOBSERVED = (
-    " with only what could be learnt without training. If the job can only run elsewhere, as on a cluster's nodes, "
-    "use the file there. Otherwise delete it, and run `init` again once the job runs."
+    " with only what could be learnt without training. If the job can only run elsewhere, as on "
+    "a cluster's nodes, use the file there. Otherwise delete it, and run `init` again once the "
+    "job runs."
 )
 
 
 @kinds.with_work
 def init(
     words: common.Words = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an existing outpace.yaml.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace an existing outpace.yaml.")
+    ] = False,
     time: common.Time = common.DEFAULT_TIME,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,

@@ -1,4 +1,4 @@
-"""The `outpace` command. Each command imports its stage when it runs, so that `--help` stays quick."""
+"""The `outpace` command. Each command imports its stage as it runs, to keep `--help` quick."""
 
 import errno
 import functools
@@ -31,14 +31,19 @@ from outpace.cli import (
 )
 from outpace.errors import OutpaceError
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    no_args_is_help=True,
+)
 # Whatever follows the job's first word is the job's, even without `--`.
 _with_a_job = functools.partial(app.command, context_settings={"allow_interspersed_args": False})
 for command in (optimize.optimize, evolve.evolve, init.init, doctor.doctor):
     _with_a_job()(command)
-_with_a_job("search", help="Try the settings and rewrites of outpace.yaml's job, and confirm the best.")(
-    optimize.optimize
-)
+_with_a_job(
+    "search", help="Try the settings and rewrites of outpace.yaml's job, and confirm the best."
+)(optimize.optimize)
 for other in (
     report.report,
     apply.apply,
@@ -65,7 +70,9 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
     """Make a PyTorch job faster, and show that it still computes the same thing.
 
@@ -77,7 +84,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's names may not fit the locale
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGINT:  # nohup stays in force
+        # An ignored signal stays ignored, as under nohup, unless it is SIGINT.
+        if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGINT:
             signal.signal(number, _interrupt)
     try:
         app()
@@ -87,13 +95,15 @@ def main() -> None:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         cause = f"Cannot write {error.filename2 or error.filename or 'a file'}: {error.strerror}."
-        _fail(OutpaceError(cause, "Make room in this folder and in TMPDIR, then go on with --resume."), 2)
+        step = "Make room in this folder and in TMPDIR, then go on with --resume."
+        _fail(OutpaceError(cause, step), 2)
     except SystemExit as stop:
         if stop.code == OutpaceError.exit_code:  # the parser has said why on stderr
             _print_json(OutpaceError("The command line is not valid.", "See `outpace --help`."))
         raise
     except _Interrupted as stop:
-        _fail(OutpaceError("Stopped.", "Finished trials are kept: go on with --resume."), 128 + stop.args[0])
+        step = "Finished trials are kept: go on with --resume."
+        _fail(OutpaceError("Stopped.", step), 128 + stop.args[0])
 
 
 class _Interrupted(BaseException):
@@ -113,6 +123,13 @@ def _fail(error: OutpaceError, exit_code: int) -> None:
 def _print_json(error: OutpaceError) -> None:
     own_words = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
     if "--json" in own_words:
-        empty: dict[str, object] = {"level": None, "speed": None, "speedup": None, "checks": [], "changes": []}
+        empty: dict[str, object] = {
+            "level": None,
+            "speed": None,
+            "speedup": None,
+            "checks": [],
+            "changes": [],
+        }
         problem = {"cause": error.cause, "next_step": error.next_step}
-        print(json.dumps({"format": 1, "result": error.result, **empty, "report": None, "error": problem}))
+        answer = {"format": 1, "result": error.result, **empty, "report": None, "error": problem}
+        print(json.dumps(answer))

@@ -8,12 +8,17 @@ from outpace.errors import OutpaceError
 
 def mcp(
     words: common.Words = None,
-    skill: Annotated[bool, typer.Option("--skill", help="Print the skill file for a coding agent, and end.")] = False,
+    skill: Annotated[
+        bool, typer.Option("--skill", help="Print the skill file for a coding agent, and end.")
+    ] = False,
     trust_patches: patching.TrustPatches = False,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
 ) -> None:
-    """Serve this folder's job to a coding agent, by the Model Context Protocol on stdin and stdout."""
+    """Serve this folder's job to a coding agent.
+
+    It speaks the Model Context Protocol on stdin and stdout.
+    """
     from outpace import agents
     from outpace.job.command import Command
 
@@ -26,5 +31,8 @@ def mcp(
     try:
         from outpace.agents.server import serve
     except ImportError:
-        raise OutpaceError("`outpace mcp` needs the MCP SDK.", "Install Outpace with its extra: '.[mcp]'.") from None
-    serve(common.project(), Command.from_words(words).text() if words else "", trust_patches, isolation.value)
+        raise OutpaceError(
+            "`outpace mcp` needs the MCP SDK.", "Install Outpace with its extra: '.[mcp]'."
+        ) from None
+    command = Command.from_words(words).text() if words else ""
+    serve(common.project(), command, trust_patches, isolation.value)

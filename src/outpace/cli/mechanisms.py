@@ -7,14 +7,18 @@ def mechanisms(
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
 ) -> None:
-    """List the known ways to make a job faster or smaller. With a command, say which apply to it."""
+    """List the known ways to make a job faster or smaller.
+
+    With a command, say which apply to it.
+    """
     from outpace.experience import catalogue
     from outpace.job.command import Command
     from outpace.report import terminal
 
-    known, found = catalogue.mechanisms(), dict[str, tuple[bool, str]]()
+    known = catalogue.mechanisms()
+    found = dict[str, tuple[bool, str]]()
     if words:
-        from outpace.stages.mechanisms import standings
+        from outpace.operations.mechanisms import standings
 
         with common.session(time, isolation) as session:
             found = standings(session, Command.from_words(words))
@@ -23,7 +27,9 @@ def mechanisms(
             {
                 "name": name,
                 **entry.model_dump(include={"area", "summary", "kind", "level", "spellings"}),
-                "requirements": entry.model_dump(include={"devices", "ranks", "libc", "package", "needs"}),
+                "requirements": entry.model_dump(
+                    include={"devices", "ranks", "libc", "package", "needs"}
+                ),
                 "prior": {
                     **entry.model_dump(include={"time", "time_on_cpu", "phase", "memory"}),
                     "source": "model-written estimate",
@@ -36,6 +42,13 @@ def mechanisms(
         return
     tables: dict[str, list[tuple[str, ...]]] = {"Applies": []}
     for name, entry in known.items():
-        heading = ("Applies" if found[name][0] else "Does not apply") if found else entry.area.capitalize()
-        tables.setdefault(heading, []).append((name, entry.level, found[name][1] if found else entry.summary))
-    terminal.print_tables(terminal.console(), {heading: rows for heading, rows in tables.items() if rows})
+        if found:
+            applies, text = found[name]
+            heading = "Applies" if applies else "Does not apply"
+        else:
+            text = entry.summary
+            heading = entry.area.capitalize()
+        tables.setdefault(heading, []).append((name, entry.level, text))
+    terminal.print_tables(
+        terminal.console(), {heading: rows for heading, rows in tables.items() if rows}
+    )

@@ -3,6 +3,7 @@
 import typer
 
 from outpace.cli import common, kinds, patching
+from outpace.job.locks import Locks
 
 
 @kinds.with_work
@@ -19,6 +20,10 @@ def optimize(
     run_length: common.RunLength = None,
     resume: common.Resume = False,
     instruction: patching.Instruction = None,
+    lock_file: patching.LockFile = None,
+    lock_setting: patching.LockSetting = None,
+    lock_topic: patching.LockTopic = None,
+    settings_only: patching.SettingsOnly = False,
     no_rewrites: patching.NoRewrites = False,
     model: patching.ModelName = None,
     model_url: patching.ModelUrl = None,
@@ -33,10 +38,14 @@ def optimize(
     *,
     work: kinds.Work,
 ) -> None:
-    """Find a faster configuration and patch: init, doctor, search and report in one. Leaves your files alone."""
+    """Find a faster configuration and patch: init, doctor, search and report in one.
+
+    Leaves your files alone.
+    """
     from outpace.job.command import Command
     from outpace.stages import optimize as stage
 
+    locks = Locks(instruction, lock_file or (), lock_setting or (), lock_topic or (), settings_only)
     given = common.given_options(allow, memory_cap, waive, trials=trials, run_length=run_length)
     budgets = {
         "most_tokens": model_tokens,
@@ -44,13 +53,16 @@ def optimize(
         "reply_tokens": reply_tokens,
         "patches": patches,
     }
-    given |= patching.given_options(model, model_url, model_timeout, no_rewrites, trust_patches, **budgets)
+    given |= patching.given_options(
+        model, model_url, model_timeout, no_rewrites, trust_patches, **budgets
+    )
     with common.session(time, isolation, gpu_hours, parallel) as session:
         if context.info_name == "search" and not resume and not words and not work:
-            run = stage.search_after_doctor(session, given, instruction)
+            run = stage.search_after_doctor(session, given, locks)
         else:
             run = stage.optimize(
-                session, Command.from_words(words) if words else None, given, work, resume, instruction
+                session, Command.from_words(words) if words else None, given, work, resume, locks
             )
         session.release()
-        raise typer.Exit(common.show_report(run, as_json))
+        exit_code = common.show_report(run, as_json)
+    raise typer.Exit(exit_code)

@@ -10,7 +10,9 @@ from outpace.units import count
 if TYPE_CHECKING:
     from outpace.patches.patterns import Pattern
 
-app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help="The patterns that patch authors are shown.")
+app = typer.Typer(
+    rich_markup_mode=None, no_args_is_help=True, help="The patterns that patch authors are shown."
+)
 
 
 @app.command("list")
@@ -23,7 +25,9 @@ def list_patterns(as_json: common.Json = False) -> None:
 
 @app.command()
 def learn(
-    checkout: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="A folder of well-tuned code.")],
+    checkout: Annotated[
+        Path, typer.Argument(exists=True, file_okay=False, help="A folder of well-tuned code.")
+    ],
     model: patching.ModelName = None,
     model_url: patching.ModelUrl = None,
     model_tokens: patching.ModelTokens = None,
@@ -33,15 +37,22 @@ def learn(
     files: Annotated[int, typer.Option(min=1, help="The most files to send.")] = 8,
     as_json: common.Json = False,
 ) -> None:
-    """Have a model distil patterns from a checkout. Its most telling files are sent to that model."""
+    """Have a model distil patterns from a checkout.
+
+    The files that say most about speed are sent to that model.
+    """
     from outpace.journal.records import ModelOptions
+    from outpace.operations import learn as stage
     from outpace.patches.models.model import Model
     from outpace.report.progress import Display
-    from outpace.stages import learn as stage
 
     if not model:
         raise OutpaceError("Learning needs a model.", "Name one with --model.")
-    budgets = {"most_tokens": model_tokens, "most_dollars": model_cost, "reply_tokens": reply_tokens}
+    budgets = {
+        "most_tokens": model_tokens,
+        "most_dollars": model_cost,
+        "reply_tokens": reply_tokens,
+    }
     options = ModelOptions().updated(
         patching.given_options(model, model_url, model_timeout, False, False, **budgets)["model"]
     )
@@ -51,7 +62,9 @@ def learn(
 
 
 @app.command()
-def forget(key: Annotated[str, typer.Argument(help="As `list` shows it.")], as_json: common.Json = False) -> None:
+def forget(
+    key: Annotated[str, typer.Argument(help="As `list` shows it.")], as_json: common.Json = False
+) -> None:
     """Remove a learnt pattern."""
     from outpace.patches import patterns
 
@@ -69,12 +82,15 @@ def _show(found: list["Pattern"], problems: list[str], as_json: bool) -> None:
 
     if as_json:
         common.print_json(
-            patterns=[{"key": p.key, **p.model_dump(exclude={"format"})} for p in found], problems=problems
+            patterns=[{"key": p.key, **p.model_dump(exclude={"format"})} for p in found],
+            problems=problems,
         )
         return
     out = terminal.console()
     out.print(count(len(found), "pattern"), style="bold")
     for pattern in found:
-        rows: list[tuple[str, ...]] = [(key, redact(getattr(pattern, key))) for key in ("when", "how", "check")]
+        rows: list[tuple[str, ...]] = [
+            (key, redact(getattr(pattern, key))) for key in ("when", "how", "check")
+        ]
         terminal.print_tables(out, {redact(f"{pattern.key} ({pattern.origin})"): rows})
-    out.print("".join(f"\n{problem}" for problem in problems), end="\n" * bool(problems))
+    out.print("".join(f"\n{problem}" for problem in problems), end="\n" if problems else "")

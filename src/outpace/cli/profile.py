@@ -11,7 +11,9 @@ def profile(
     module: Annotated[
         str | None, typer.Option(metavar="NAME", help="Time only this module, on its real shapes.")
     ] = None,
-    patch: Annotated[Path | None, typer.Option(metavar="FILE", help="Profile with this diff, beside the job.")] = None,
+    patch: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Profile with this diff, beside the job.")
+    ] = None,
     against: Annotated[
         str | None, typer.Option(metavar="CMD", help="Find where the job departs from this one.")
     ] = None,
@@ -22,15 +24,16 @@ def profile(
 ) -> None:
     """Show where the time goes, what is wasted, and what to try."""
     from outpace.job.command import Command
+    from outpace.operations import profile as stage
     from outpace.report import profile_text, terminal
-    from outpace.stages import profile as stage
 
-    draft, other = patching.read_draft(patch), Command.from_text(against) if against else None
+    draft = patching.read_draft(patch)
+    other = Command.from_text(against) if against else None
     with common.session(time, isolation) as session:
-        found = stage.profile(
-            session, Command.from_words(words) if words else None, other, draft, module, trust_patches
-        )
-    timed = list(zip(["before", "after"] if draft or other else ["as it is"], found.microbenchmarks, strict=False))
+        command = Command.from_words(words) if words else None
+        found = stage.profile(session, command, other, draft, module, trust_patches)
+    sides = ["before", "after"] if draft or other else ["as it is"]
+    timed = list(zip(sides, found.microbenchmarks, strict=False))
     if as_json:
         common.print_json(
             **(found.profile.as_json() if found.profile else {}),
@@ -45,9 +48,13 @@ def profile(
         for sentence in found.profile.missing:
             out.print(sentence)
         if found.agrees:
-            out.print("No module departs in the first update. Only `compare` or `submit` gives a verdict.")
+            out.print(
+                "No module departs in the first update. Only `compare` or `submit` gives a verdict."
+            )
         terminal.print_tables(out, profile_text.tables(found.profile, 8))
     if found.microbenchmarks:
-        terminal.print_rows(out, [(side, profile_text.microbenchmark_row(measured)) for side, measured in timed])
+        terminal.print_rows(
+            out, [(side, profile_text.microbenchmark_row(measured)) for side, measured in timed]
+        )
     if found.trace:
         out.print(f"\nTrace, for Perfetto: {found.trace}")

@@ -11,19 +11,26 @@ if TYPE_CHECKING:
 
 
 def report(
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, as for a CI summary.")] = False,
-    recheck: Annotated[bool, typer.Option("--recheck", help="Derive its verdicts again from its evidence.")] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print Markdown, as for a CI summary.")
+    ] = False,
+    recheck: Annotated[
+        bool, typer.Option("--recheck", help="Derive its verdicts again from its evidence.")
+    ] = False,
     as_json: common.Json = False,
 ) -> None:
     """Show the latest finished run, and write its HTML, Markdown and JSON reports."""
+    from outpace.journal import tables
     from outpace.journal.store import open_journal
     from outpace.report import pages
     from outpace.stages import report as stage
 
     with open_journal(common.project(), exclusive=False) as journal:
-        run = journal.latest(holding="outcome")
+        run = journal.latest(holding=tables.OUTCOME)
         if run is None:
-            raise OutpaceError("No run has finished in this folder.", "Run `outpace optimize`, or `--resume` it.")
+            raise OutpaceError(
+                "No run has finished in this folder.", "Run `outpace optimize`, or `--resume` it."
+            )
         if recheck:
             _recheck(run, as_json)
         elif markdown and not as_json:
@@ -33,12 +40,15 @@ def report(
 
 
 def _recheck(run: "Run", as_json: bool) -> None:
-    from outpace.stages.recheck import recheck
+    from outpace.operations.recheck import recheck
 
     verdicts, problems = recheck(run)
     if as_json:
         common.print_json(run=run.id, holds=not problems, verdicts=verdicts, problems=problems)
     else:
-        holds = f"Run {run.id} holds: its evidence matches its hashes, and gives {count(verdicts, 'verdict')} again."
+        holds = (
+            f"Run {run.id} holds: its evidence matches its hashes, "
+            f"and gives {count(verdicts, 'verdict')} again."
+        )
         common.say(*problems or [holds])
     raise typer.Exit(1 if problems else 0)

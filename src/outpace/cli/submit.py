@@ -8,30 +8,44 @@ from outpace.errors import OutpaceError
 
 
 def submit(
-    patch: Annotated[Path | None, typer.Option(metavar="FILE", help="A unified diff, or - for stdin.")] = None,
+    patch: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A unified diff, or - for stdin.")
+    ] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A setting or rewrite.")
     ] = None,
-    title: Annotated[str | None, typer.Option(metavar="TEXT", help="A few words on the patch.")] = None,
+    title: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A few words on the patch.")
+    ] = None,
     why: Annotated[str | None, typer.Option(metavar="TEXT", help="Why it is faster.")] = None,
-    alone: Annotated[bool, typer.Option("--alone", help="On the baseline, not on the best trial so far.")] = False,
+    alone: Annotated[
+        bool, typer.Option("--alone", help="On the baseline, not on the best trial so far.")
+    ] = False,
     trust_patches: patching.TrustPatches = False,
     time: common.Time = common.DEFAULT_TIME,
     isolation: common.Isolation = common.IsolationName.auto,
     as_json: common.Json = False,
 ) -> None:
-    """Try a patch or settings of your own in the latest run. `search --resume` then confirms the best."""
+    """Try a patch or settings of your own in the latest run.
+
+    `search --resume` then confirms the best.
+    """
+    from outpace.operations import submit as stage
     from outpace.report import submission, terminal
-    from outpace.stages import submit as stage
 
     if not (patch or settings) or not all("=" in setting for setting in settings or []):
-        raise OutpaceError("submit needs a patch or settings.", "Give `--patch FILE`, `--set NAME=VALUE`, or both.")
-    draft, given = patching.read_draft(patch, title, why), dict(setting.split("=", 1) for setting in settings or [])
+        raise OutpaceError(
+            "submit needs a patch or settings.", "Give `--patch FILE`, `--set NAME=VALUE`, or both."
+        )
+    draft = patching.read_draft(patch, title, why)
+    given = dict(setting.split("=", 1) for setting in settings or [])
     with common.session(time, isolation) as session:
         done = stage.submit(session, draft, given, alone, trust_patches)
     summary = submission.summary(done.offer, done.trial, done.best)
     if as_json:
         common.print_json(**summary)
     else:
-        terminal.console().print("\n".join(filter(None, [summary[key] for key in ("verdict", "output", "next_step")])))
+        terminal.console().print(
+            "\n".join(filter(None, [summary[key] for key in ("verdict", "output", "next_step")]))
+        )
     raise typer.Exit({"same": 0, "unproven": 3}.get(summary["result"], 1))

@@ -25,31 +25,53 @@ class Diagnosis(BaseModel):
     mfu: float | None
     peak_flops: float | None
     peak_source: str
-    """`datasheet` or `measured`."""
+    """Where `peak_flops` comes from: `datasheet` or `measured`."""
     noise: float
     detectable_gain: float
     repeats: str
-    """`bitwise`, or `rounding` when two runs differ within the measured tolerance."""
+    """How two runs agree: `bitwise`, or `rounding` if within the measured tolerance."""
     interleaved: bool
     trial_seconds: float
     pair_seconds: float
     facts: list[tuple[str, str]] = []
-    """What to say of work that has no updates."""
+    """The report's rows of label and text, for work that has no updates."""
 
     @classmethod
     def of_other_work(
-        cls, machine: Machine, seconds: float, noise: float, trial: float, pair: float, facts: list[tuple[str, str]]
+        cls,
+        machine: Machine,
+        seconds: float,
+        noise: float,
+        trial: float,
+        pair: float,
+        facts: list[tuple[str, str]],
     ) -> "Diagnosis":
-        unknown = dict.fromkeys(("parameters", "startup_seconds", "peak_bytes", "samples_per_second"), 0)
-        none = dict.fromkeys(("tokens_per_second", "mfu", "peak_flops")) | dict.fromkeys(("dtype", "peak_source"), "")
-        times = {"update_seconds": seconds, "trial_seconds": trial, "pair_seconds": pair, "phase_shares": {}}
-        spread = {"noise": noise, "detectable_gain": timing.detectable_gain(noise), "repeats": "rounding"}
-        return cls.model_validate(
-            {**unknown, **none, **times, **spread, "machine": machine, "interleaved": False, "facts": facts}
+        """Return the diagnosis of work other than training, with training's fields left empty."""
+        return cls(
+            machine=machine,
+            parameters=0,
+            dtype="",
+            update_seconds=seconds,
+            startup_seconds=0,
+            phase_shares={},
+            peak_bytes=0,
+            samples_per_second=0,
+            tokens_per_second=None,
+            mfu=None,
+            peak_flops=None,
+            peak_source="",
+            noise=noise,
+            detectable_gain=timing.detectable_gain(noise),
+            repeats="rounding",
+            interleaved=False,
+            trial_seconds=trial,
+            pair_seconds=pair,
+            facts=facts,
         )
 
 
 def phase_shares(audit: Audit, warmup_updates: int) -> dict[str, float]:
+    """Return each phase's share of the time after the warm-up, over all ranks."""
     seconds = dict.fromkeys(PHASES, 0.0)
     updates = [update for rank in audit.ranks for update in rank.updates[warmup_updates:]]
     # With no DataLoader to time, a batch is made somewhere between the passes.
@@ -67,18 +89,26 @@ def named_phases(shares: dict[str, float]) -> dict[str, float]:
     Without a DataLoader, `data` is all the time between the passes. `evaluation` is every pass
     that is not trained on, such as a rollout or a teacher's.
     """
-    names = {"evaluation": "inference", "data": "data and other" if shares.get("other") == 0 else "data"}
+    names = {
+        "evaluation": "inference",
+        "data": "data and other" if shares.get("other") == 0 else "data",
+    }
     return {names.get(phase, phase): share for phase, share in shares.items()}
 
 
 def possible_mfu(mfu: float | None) -> float | None:
-    """Return None above 100%, which shows that the peak was measured too low, as on a busy machine."""
+    """Return the MFU, or None if it is unknown or above 100%.
+
+    Above 100%, the peak was measured too low, as happens on a busy machine.
+    """
     return mfu if mfu and mfu <= 1 else None
 
 
 def diagnose(runs: Runs, pair: Pair, warmup_updates: int) -> Diagnosis:
-    audit, reference = runs.baseline, runs.perturbed
-    startup, window = pair.baseline.startup_seconds, sum(turn.seconds for turn in pair.baseline.turns)
+    audit = runs.baseline
+    reference = runs.perturbed
+    startup = pair.baseline.startup_seconds
+    window = sum(turn.seconds for turn in pair.baseline.turns)
     assert audit.machine is not None
     sides = (pair.baseline, pair.candidate)
     seconds = sum(timing.update_seconds(pair, side) for side in sides) / 2
@@ -89,7 +119,9 @@ def diagnose(runs: Runs, pair: Pair, warmup_updates: int) -> Diagnosis:
     errors = tolerance.sample_errors(pair.baseline.samples[0], pair.candidate.samples[0])
     return Diagnosis(
         machine=audit.machine,
-        parameters=sum(math.prod(parameter.shape) for parameter in audit.ranks[0].parameters.values()),
+        parameters=sum(
+            math.prod(parameter.shape) for parameter in audit.ranks[0].parameters.values()
+        ),
         dtype=dtype,
         update_seconds=seconds,
         startup_seconds=min(timing.startup_seconds(pair, side, warmup_updates) for side in sides),
@@ -97,14 +129,17 @@ def diagnose(runs: Runs, pair: Pair, warmup_updates: int) -> Diagnosis:
         peak_bytes=max(side.peak_bytes for side in sides),
         samples_per_second=sum(batch.samples for batch in batches) / audit.length / seconds,
         tokens_per_second=sum(batch.tokens for batch in batches) / audit.length / seconds or None,
-        mfu=possible_mfu(reference.update_flops and peak and reference.update_flops / seconds / peak),
+        mfu=possible_mfu(
+            reference.update_flops and peak and reference.update_flops / seconds / peak
+        ),
         peak_flops=peak,
         peak_source="datasheet" if listed else "measured",
         noise=timing.noise(pair),
         detectable_gain=timing.detectable_gain(timing.noise(pair)),
         repeats="bitwise" if errors is not None and not errors.any() else "rounding",
         interleaved=pair.interleaved,
-        # An interleaved trial starts both sides together, and times two thirds of the window on each.
+        # An interleaved trial starts both sides together, and times two thirds of the window on
+        # each.
         trial_seconds=1.3 * startup + 1.4 * window if pair.interleaved else startup + window,
         pair_seconds=2 * (startup + window),
     )

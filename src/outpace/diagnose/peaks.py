@@ -1,4 +1,4 @@
-"""Dense peaks from the makers' datasheets, without sparsity."""
+"""Peak FLOP/s of devices from their makers' datasheets, for dense matrices."""
 
 import re
 
@@ -19,6 +19,8 @@ _TERAFLOPS: dict[str, tuple[float, float | None, float]] = {
 
 def datasheet_flops(device_name: str, dtype: str) -> float | None:
     column = {"bfloat16": 0, "float16": 0, "tf32": 1}.get(dtype, 2)
-    row = next((row for pattern, row in _TERAFLOPS.items() if re.search(pattern, device_name)), None)
+    row = next(
+        (row for pattern, row in _TERAFLOPS.items() if re.search(pattern, device_name)), None
+    )
     peak = row[column] if row and "MIG" not in device_name else None
     return peak * 1e12 if peak else None

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from outpace.errors import OutpaceError
 from outpace.experience.retrieval import Entry
-from outpace.experience.study import Profile, Study
+from outpace.experience.study import JobProfile, Study
 
 FORMAT = 1
 _SCHEMA = f"""
@@ -41,7 +41,7 @@ class Listing:
     name: str
     added_at: float
     trials: int
-    profile: Profile
+    profile: JobProfile
 
 
 @dataclass(frozen=True)
@@ -49,53 +49,75 @@ class Bank:
     _database: sqlite3.Connection
 
     def put(self, studies: Sequence[Study]) -> None:
-        """All or none. A study replaces the one with its id."""
+        """Store the studies in one transaction. A study replaces any other with its id."""
         rows = [
             (
-                *(study.id, study.name, time.time(), len(study.records), study.profile.model_dump_json()),
-                *(json.dumps(study.keys), zlib.compress(study.model_dump_json(exclude_defaults=True).encode())),
+                study.id,
+                study.name,
+                time.time(),
+                len(study.records),
+                study.profile.model_dump_json(),
+                json.dumps(study.keys),
+                zlib.compress(study.model_dump_json(exclude_defaults=True).encode()),
             )
             for study in studies
         ]
         with self._database:
-            self._database.executemany("INSERT OR REPLACE INTO studies VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            self._database.executemany(
+                "INSERT OR REPLACE INTO studies VALUES (?, ?, ?, ?, ?, ?, ?)", rows
+            )
 
     def listings(self) -> list[Listing]:
-        rows = self._database.execute("SELECT id, name, added_at, trials, profile FROM studies ORDER BY added_at, name")
-        return [Listing(*row[:4], Profile.model_validate_json(row[4])) for row in rows]  # type: ignore[call-arg]
+        rows = self._database.execute(
+            "SELECT id, name, added_at, trials, profile FROM studies ORDER BY added_at, name"
+        )
+        return [
+            Listing(study_id, name, added_at, trials, JobProfile.model_validate_json(profile))
+            for study_id, name, added_at, trials, profile in rows
+        ]
 
     def named(self, word: str) -> list[str]:
-        """The ids of the studies with that name, or of the one whose id begins so."""
+        """Return the ids of the studies named `word`, or else the one id that begins with it."""
         found = self.listings()
         if named := [listing.id for listing in found if listing.name.casefold() == word.casefold()]:
             return named
         begun = [listing.id for listing in found if word and listing.id.startswith(word.lower())]
         if len(begun) != 1:
             raise OutpaceError(
-                f"{len(begun)} ids begin with {word!r}." if begun else f"The bank has no study {word!r}.",
+                f"{len(begun)} ids begin with {word!r}."
+                if begun
+                else f"The bank has no study {word!r}.",
                 "Give a name or an id from `outpace experience list`.",
             )
         return begun
 
     def study(self, study_id: str) -> Study:
-        (body,) = self._database.execute("SELECT body FROM studies WHERE id = ?", (study_id,)).fetchone()
+        (body,) = self._database.execute(
+            "SELECT body FROM studies WHERE id = ?", (study_id,)
+        ).fetchone()
         return Study.model_validate_json(zlib.decompress(body))
 
     def entries(self, but: str = "") -> list[Entry]:
-        """Newest first, so that they win ties."""
+        """Return an entry for each study except `but`, newest first so that those win ties."""
         rows = self._database.execute(
             "SELECT id, profile, keys FROM studies WHERE id != ? ORDER BY added_at DESC", [but]
         )
         return [
             # Validating thousands of profiles would take longer than choosing a trial.
-            Entry(Profile.model_construct(**json.loads(profile)), json.loads(keys), partial(self.study, study_id))
+            Entry(
+                JobProfile.model_construct(**json.loads(profile)),
+                json.loads(keys),
+                partial(self.study, study_id),
+            )
             for study_id, profile, keys in rows
         ]
 
     def forget(self, ids: Sequence[str]) -> None:
         self._database.execute("PRAGMA secure_delete = ON")
         with self._database:
-            self._database.executemany("DELETE FROM studies WHERE id = ?", [(study_id,) for study_id in ids])
+            self._database.executemany(
+                "DELETE FROM studies WHERE id = ?", [(study_id,) for study_id in ids]
+            )
 
 
 def home() -> Path:
@@ -109,18 +131,18 @@ def location() -> Path:
 
 @contextlib.contextmanager
 def open_bank(write: bool = False) -> Iterator[Bank]:
-    """Readers create nothing."""
+    """Open the user's bank. Without `write`, a missing bank is empty and is not created."""
     path = location()
     try:
         if write:
             path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.closing(
-            sqlite3.connect(path if write or path.exists() else ":memory:", timeout=30)
-        ) as database:
+        target = path if write or path.exists() else ":memory:"
+        with contextlib.closing(sqlite3.connect(target, timeout=30)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
                 raise OutpaceError(
-                    f"The experience bank has format {version}, and this Outpace reads up to {FORMAT}.",
+                    f"The experience bank has format {version}, "
+                    f"and this Outpace reads up to {FORMAT}.",
                     "Upgrade Outpace.",
                 )
             if version == 0:

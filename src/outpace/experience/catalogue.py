@@ -14,7 +14,16 @@ from ruamel.yaml import YAML
 from outpace.redaction import is_secret_name, redact
 from outpace.search.space import Dimension, Value
 
-Area = Literal["memory", "parallelism", "communication", "precision", "kernels", "host", "serving", "techniques"]
+Area = Literal[
+    "memory",
+    "parallelism",
+    "communication",
+    "precision",
+    "kernels",
+    "host",
+    "serving",
+    "techniques",
+]
 Stack = Literal[
     "transformers",
     "trl",
@@ -33,33 +42,44 @@ Stack = Literal[
 Devices = Literal["cpu", "accelerator"]
 _NOT_TRAINING = re.compile(r"(^|[-._])(eval|val|valid|test)[-._]", re.I)
 _NEGATION = "((no|disable)_)?"
-_WORDS = dict.fromkeys(("false", "no", "off", "none", "disabled"), 0.0) | dict.fromkeys(("true", "yes", "on"), 1.0)
+_WORDS = {
+    **dict.fromkeys(("false", "no", "off", "none", "disabled"), 0.0),
+    **dict.fromkeys(("true", "yes", "on"), 1.0),
+}
 
 
-class Offer(BaseModel, extra="forbid"):
+class OfferedValues(BaseModel, extra="forbid"):
     """Values that `init` lists for an option while it has one of those under `replaces`."""
 
     names: str = ""
-    """By default, the mechanism's."""
+    """A pattern for the option's name. By default it is the mechanism's."""
     replaces: list[Value | None]
     or_more: bool = False
-    """It also replaces any count above those."""
+    """Whether the values also replace any count above those in `replaces`."""
     values: list[Value]
     devices: Devices | None = None
 
     def is_for(self, value: object) -> bool:
+        """Return whether the values are offered for an option that now has `value`."""
         counts = [each for each in self.replaces if type(each) is int]
-        return value in self.replaces or (self.or_more and type(value) is int and value > max(counts))
+        return value in self.replaces or (
+            self.or_more and type(value) is int and value > max(counts)
+        )
 
 
 class Mechanism(BaseModel, extra="forbid"):
+    """One entry of the catalogue: a way to change a job's time or memory."""
+
     area: Area
-    """The name of its file."""
+    """The name of the catalogue file that it is in."""
     summary: str
     kind: Literal["switch", "count"] = "switch"
     names: str
-    """Matches a whole option name, in lower case with underscores. `no_x` and `disable_x` negate a switch.
-    Without it, the mechanism's own name and the spellings that say enough by themselves match."""
+    """A pattern that matches a whole option name, in lower case with underscores.
+
+    `no_x` and `disable_x` negate a switch. By default it matches the mechanism's own name, and
+    those of its spellings that are specific enough by themselves.
+    """
     spellings: dict[Stack, str] = {}
     """The option that controls it in each stack. Its unit and values are that stack's."""
     amounts: dict[str, float] = {}
@@ -68,19 +88,19 @@ class Mechanism(BaseModel, extra="forbid"):
     """The factor on an update's time from turning a switch on, or from doubling a count."""
     time_on_cpu: float | None = None
     phase: Literal["data", "optimizer", "communication"] | None = None
-    """The time's factor applies to this part of an update alone."""
+    """The part of an update that the time factor applies to. By default it is all of it."""
     memory: float = 1.0
-    """The factor on the peak."""
+    """The factor on peak memory."""
     wanted: bool | None = Field(default=None, alias="try")
     """The state of a switch that `init` lists."""
-    offers: list[Offer] = []
+    offers: list[OfferedValues] = []
     variable: dict[str, str] = {}
     """An environment variable that turns it on in any job."""
     level: Literal["rounding", "precision", "quality"] = "rounding"
     slow_start: bool = False
     devices: Devices | None = None
     ranks: int = 1
-    """The fewest that it needs."""
+    """The fewest ranks that it needs."""
     libc: str | None = None
     package: str | None = None
     """A library that the job's Python must have."""
@@ -92,26 +112,44 @@ class Mechanism(BaseModel, extra="forbid"):
         return f"{_NEGATION}({self.names})"
 
     def is_named(self, name: str) -> bool:
+        """Return whether an option of this name controls the mechanism."""
         own = self.switch_names if self.kind == "switch" else self.names
-        return any(re.fullmatch(names, name) for names in (own, *(offer.names for offer in self.offers)) if names)
+        return any(
+            re.fullmatch(names, name)
+            for names in (own, *(offer.names for offer in self.offers))
+            if names
+        )
 
 
 @functools.cache
 def mechanisms() -> dict[str, Mechanism]:
     found = {}
     for area in get_args(Area):
-        text = resources.files("outpace.experience").joinpath(f"mechanisms/{area}.yaml").read_text(encoding="utf-8")
+        text = (
+            resources.files("outpace.experience")
+            .joinpath(f"mechanisms/{area}.yaml")
+            .read_text(encoding="utf-8")
+        )
         for name, entry in YAML(typ="safe", pure=True).load(text).items():
-            found[name] = Mechanism.model_validate({"area": area, "names": _usual_names(name, entry), **entry})
+            found[name] = Mechanism.model_validate(
+                {"area": area, "names": _usual_names(name, entry), **entry}
+            )
     return found
 
 
 def _usual_names(name: str, entry: dict[str, Any]) -> str:
-    spelt = [re.sub("^(no|disable)_", "", plain_name(spelling)) for spelling in entry.get("spellings", {}).values()]
-    return "|".join([name, *(re.escape(word) for word in spelt if "_" in word and "_no_" not in word)])
+    """Return the default pattern for a mechanism's `names`."""
+    spelt = [
+        re.sub("^(no|disable)_", "", plain_name(spelling))
+        for spelling in entry.get("spellings", {}).values()
+    ]
+    return "|".join(
+        [name, *(re.escape(word) for word in spelt if "_" in word and "_no_" not in word)]
+    )
 
 
 def plain_name(spelling: str) -> str:
+    """Return the last part of a flag or dotted key, in lower case with underscores."""
     return re.sub(r"[- ]", "_", spelling.lstrip("-+").rpartition(".")[2]).lower()
 
 
@@ -119,8 +157,14 @@ def is_negated(name: str) -> bool:
     return name.startswith(("no_", "disable_"))
 
 
-def dimension(name: str, values: Sequence[Value | None], spellings: Sequence[str], taken: set[str]) -> Dimension:
-    """The first spelling that the catalogue knows gives the mechanism. `taken` collects the keys in use."""
+def dimension(
+    name: str, values: Sequence[Value | None], spellings: Sequence[str], taken: set[str]
+) -> Dimension:
+    """Return a setting as a dimension of the search, in the catalogue's terms if possible.
+
+    The first spelling that the catalogue knows gives the mechanism. `taken` collects the keys in
+    use.
+    """
     for spelling in () if any(map(_NOT_TRAINING.search, spellings)) else map(plain_name, spellings):
         for key, mechanism in mechanisms().items():
             amounts = _amounts(mechanism, spelling, values) if mechanism.is_named(spelling) else ()
@@ -131,25 +175,41 @@ def dimension(name: str, values: Sequence[Value | None], spellings: Sequence[str
     while key in taken or key in mechanisms():
         key += "_"
     taken.add(key)
-    plain = (str(value) if isinstance(value, float) and not math.isfinite(value) else value for value in values)
-    return Dimension(name, tuple(values), key, tuple(word(name, v) if isinstance(v, str) else v for v in plain))
+    plain = (
+        str(value) if isinstance(value, float) and not math.isfinite(value) else value
+        for value in values
+    )
+    return Dimension(
+        name, tuple(values), key, tuple(word(name, v) if isinstance(v, str) else v for v in plain)
+    )
 
 
 def word(name: str, value: str) -> str:
-    """A value of that name, as it may be shared."""
+    """Return the value of the option `name` in a form that is safe to share."""
     return shareable(value, "" if is_secret_name(name) else r"[A-Za-z][\w-]{0,19}")
 
 
 @functools.lru_cache(maxsize=4096)
 def shareable(text: str, harmless: str) -> str:
-    """Text that may be a path or a secret becomes a digest, which still matches itself."""
-    if re.fullmatch(r"#[0-9a-f]{8}_*", text) or (re.fullmatch(harmless, text) and redact(text) == text):
+    """Return `text` if it matches the pattern `harmless` and holds no secret, or else a digest.
+
+    Other text may be a path or a secret. Equal texts give equal digests, and a digest is returned
+    unchanged.
+    """
+    if re.fullmatch(r"#[0-9a-f]{8}_*", text) or (
+        re.fullmatch(harmless, text) and redact(text) == text
+    ):
         return text
     return "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
-def _amounts(mechanism: Mechanism, spelling: str, values: Sequence[Value | None]) -> tuple[Value, ...]:
-    """Empty when the values are not this mechanism's."""
+def _amounts(
+    mechanism: Mechanism, spelling: str, values: Sequence[Value | None]
+) -> tuple[Value, ...]:
+    """Return the amount of the mechanism that each value stands for.
+
+    The result is empty if the values do not fit this mechanism.
+    """
     if mechanism.kind == "count":
         counts = [int(value) for value in values if value is not None and str(value).isdecimal()]
         return tuple(counts) if len(counts) == len(values) else ()
@@ -165,4 +225,6 @@ def _amounts(mechanism: Mechanism, spelling: str, values: Sequence[Value | None]
     whole = tuple(float(0.0 in found) if value is None else value for value in found)
     if any(not isinstance(value, str) and not 0 <= value <= 3 for value in whole):
         return ()
-    return tuple(v if isinstance(v, str) else 1 - min(v, 1.0) for v in whole) if is_negated(spelling) else whole
+    if is_negated(spelling):
+        return tuple(v if isinstance(v, str) else 1 - min(v, 1.0) for v in whole)
+    return whole

@@ -1,7 +1,9 @@
-"""A rough model of a transformer's training step under a parallel layout: its time, its memory, and whether it runs.
+"""A rough model of a transformer's training step under a parallel layout.
 
-No constant is known well, so the model is run with many draws of them. Their spread is the prior's doubt, and
-tells the regression which points err together. The constants are model-written estimates for a recent GPU cluster.
+It predicts the step's time, its memory, and whether it runs. No constant is known well, so the
+model is run with many draws of them. Their spread is the prior's uncertainty, and tells the
+regression which points err together. The constants are model-written estimates for a recent GPU
+cluster.
 """
 
 import functools
@@ -10,10 +12,16 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from outpace.experience.study import Profile
+from outpace.experience.study import JobProfile
 from outpace.search.space import Array, Columns
 
-PARALLELISM = ("data_parallel", "tensor_parallel", "pipeline_parallel", "context_parallel", "zero_stage")
+PARALLELISM = (
+    "data_parallel",
+    "tensor_parallel",
+    "pipeline_parallel",
+    "context_parallel",
+    "zero_stage",
+)
 COVERED = (*PARALLELISM, "micro_batch", "accumulation", "recompute")
 DRAWS = 64
 
@@ -27,7 +35,7 @@ _CONSTANTS = {
     "network_bytes_per_second": (30e9, 2.0),
     "hop_seconds": (1e-3, 2.5),  # one stage's hand-over, beyond its bytes
     "bubble": (1.0, 1.3),
-    "exposed_share": (0.4, 1.8),  # of the gradients' reduction, which the backward pass does not hide
+    "exposed_share": (0.4, 1.8),  # of the gradients' reduction, not hidden by the backward pass
     "ring_seconds": (3e-4, 2.5),  # for each further copy of the model
     "gather_share": (0.5, 2.0),
     "recompute_share": (0.3, 1.2),
@@ -42,30 +50,41 @@ _CONSTANTS = {
 
 @functools.cache
 def _draws() -> dict[str, Array]:
-    from scipy.stats import qmc  # a second to import, and only jobs with a parallel layout come here
+    # This takes a second to import, and only jobs with a parallel layout need it.
+    from scipy.stats import qmc
 
     normal = ndtri(qmc.LatinHypercube(len(_CONSTANTS), rng=0).random(DRAWS))
-    return {name: median * factor**z for (name, (median, factor)), z in zip(_CONSTANTS.items(), normal.T, strict=True)}
+    return {
+        name: median * factor**z
+        for (name, (median, factor)), z in zip(_CONSTANTS.items(), normal.T, strict=True)
+    }
 
 
 @dataclass(frozen=True)
 class Step:
-    """One row a point, and one column a draw."""
+    """The model's predictions, with one row for each point and one column for each draw."""
 
     log_seconds: Array
-    """For one sample."""
+    """The log of the seconds for one sample."""
     log_gib: Array
     too_split: Array
     """One value a point: 1 where there are more stages than layers, or more splits than heads."""
 
 
-def applies(profile: Profile, columns: Columns) -> bool:
+def applies(profile: JobProfile, columns: Columns) -> bool:
+    """Return whether enough is known of the job, and the right settings vary, to use the model."""
     sized = profile.sequence_length and "micro_batch" in columns
-    return bool(profile.parameters and not profile.on_cpu and (sized or any(key in columns for key in PARALLELISM)))
+    return bool(
+        profile.parameters
+        and not profile.on_cpu
+        and (sized or any(key in columns for key in PARALLELISM))
+    )
 
 
-def step(profile: Profile, columns: Columns) -> Step:
-    c, run = _draws(), _Run.of(profile, columns)
+def step(profile: JobProfile, columns: Columns) -> Step:
+    """Predict the training step at each point of `columns`."""
+    c = _draws()
+    run = _Run.of(profile, columns)
     return Step(
         np.log(_seconds(run, c) / (run.micro_batch * run.accumulation * run.copies)),
         np.log(_bytes(run, c) / 2**30),
@@ -90,21 +109,27 @@ class _Run:
     recompute: Array
 
     @classmethod
-    def of(cls, profile: Profile, columns: Columns) -> "_Run":
+    def of(cls, profile: JobProfile, columns: Columns) -> "_Run":
         rows = len(next(iter(columns.values())))
 
         def column(key: str, default: float | Array, least: float = 1.0) -> Array:
             codes = columns.get(key, np.full(rows, -1.0))[:, None]
             return np.asarray(np.maximum(np.where(codes >= 0, codes, default), least))
 
-        parameters, length, batch = profile.parameters or 1, profile.sequence_length or 2048, profile.global_batch
+        parameters = profile.parameters or 1
+        length = profile.sequence_length or 2048
+        batch = profile.global_batch
         if batch and batch >= 1 << 16 and batch % length == 0:  # given in tokens
             batch //= length
-        splits, stages, context = (column(f"{key}_parallel", 1) for key in ("tensor", "pipeline", "context"))
+        splits, stages, context = (
+            column(f"{key}_parallel", 1) for key in ("tensor", "pipeline", "context")
+        )
         copies = column("data_parallel", (profile.devices or 1) / (splits * stages * context))
         split_batch = batch and "accumulation" in columns
-        micro = column("micro_batch", (batch or 0) / copies / column("accumulation", 1) if split_batch else 1)
-        # Parameters = 12 x layers x width^2, and models are about 128 times as wide as they are deep.
+        micro = column(
+            "micro_batch", (batch or 0) / copies / column("accumulation", 1) if split_batch else 1
+        )
+        # Parameters = 12 x layers x width^2, and a model's width is about 128 times its layers.
         width = (parameters * 128 / 12) ** (1 / 3)
         return cls(
             parameters=parameters,
@@ -124,7 +149,7 @@ class _Run:
 
     @property
     def tokens(self) -> Array:
-        """In one rank's micro-batch."""
+        """The number of tokens in one rank's micro-batch."""
         return self.micro_batch * self.length / self.context
 
     @property
@@ -138,10 +163,15 @@ class _Run:
 
 def _seconds(run: _Run, c: dict[str, Array]) -> Array:
     def bandwidth(span: Array) -> Array:
-        return np.where(span > run.per_node, c["network_bytes_per_second"], c["node_bytes_per_second"])
+        return np.where(
+            span > run.per_node, c["network_bytes_per_second"], c["node_bytes_per_second"]
+        )
 
-    hidden_bytes, again = 2 * run.tokens * run.width, 1 + c["recompute_share"] * run.recompute**2
-    compute = run.tokens * (72 * run.width**2 + 6 * run.length * run.width) / run.splits / c["flops"]
+    hidden_bytes = 2 * run.tokens * run.width
+    again = 1 + c["recompute_share"] * run.recompute**2
+    compute = (
+        run.tokens * (72 * run.width**2 + 6 * run.length * run.width) / run.splits / c["flops"]
+    )
     floor = c["layer_floor_seconds"] * (1 + c["split_floor"] * (run.splits > 1))
     exchange = 8 * hidden_bytes * (1 - 1 / run.splits) / bandwidth(run.splits)
     exchange += hidden_bytes * (run.context - 1) / run.splits / bandwidth(run.splits * run.context)
@@ -149,15 +179,19 @@ def _seconds(run: _Run, c: dict[str, Array]) -> Array:
     head = 6 * run.tokens * run.width * c["vocabulary"] / run.splits / c["flops"]
     everyone = bandwidth(run.splits * run.context * run.copies * run.stages)
     hop = (run.stages > 1) * (c["hop_seconds"] + 2 * hidden_bytes / run.splits / everyone)
-    # One pass of this rank's weights around the ring of copies. With several ranks a node, it uses more links.
+    # One pass of this rank's weights around the ring of data-parallel copies. With several ranks a
+    # node, it uses more links.
     links = np.clip(run.per_node / run.splits, 1, run.copies) ** 0.5
-    ring = 2 * run.own_parameters * (1 - 1 / run.copies) / np.minimum(everyone * links, c["node_bytes_per_second"])
+    ring_bandwidth = np.minimum(everyone * links, c["node_bytes_per_second"])
+    ring = 2 * run.own_parameters * (1 - 1 / run.copies) / ring_bandwidth
     ring = ring + c["ring_seconds"] * (run.copies - 1)
     resharding = c["exposed_share"] * ring * ((run.zero >= 2) + 2 * (run.zero >= 3))
     micro = run.own_layers * layer + head + hop + resharding
     reduction = ring * (4 * c["exposed_share"] + c["gather_share"] * (run.zero >= 1))
     optimizer = 30 * run.own_parameters / np.where(run.zero >= 1, run.copies, 1) / 2e12
-    return np.asarray((run.accumulation + c["bubble"] * (run.stages - 1)) * micro + reduction + optimizer)
+    return np.asarray(
+        (run.accumulation + c["bubble"] * (run.stages - 1)) * micro + reduction + optimizer
+    )
 
 
 def _bytes(run: _Run, c: dict[str, Array]) -> Array:
@@ -166,11 +200,16 @@ def _bytes(run: _Run, c: dict[str, Array]) -> Array:
 
     # The first stage holds the embedding too.
     parameters = run.own_parameters + (run.stages > 1) * c["vocabulary"] * run.width / run.splits
-    states = parameters * (2 / shards(3) + c["gradient_bytes"] / shards(2) + c["state_bytes"] / shards(1))
+    states = parameters * (
+        2 / shards(3) + c["gradient_bytes"] / shards(2) + c["state_bytes"] / shards(1)
+    )
     split = c["unsplit_share"] + (1 - c["unsplit_share"]) / run.splits
     layer = c["activation_bytes"] * run.tokens * run.width * split
     kept = run.own_layers * layer * (1 - 0.92 * run.recompute)
     logits = c["logit_bytes"] * run.tokens * c["vocabulary"] / run.splits
-    # The first stage keeps a micro-batch for each stage that follows, and the last has the logits.
-    activations = np.maximum(np.minimum(run.stages, run.accumulation) * kept, kept + logits) + layer * run.recompute
+    # The first stage keeps a micro-batch for each stage that follows. The last has the logits.
+    activations = (
+        np.maximum(np.minimum(run.stages, run.accumulation) * kept, kept + logits)
+        + layer * run.recompute
+    )
     return np.asarray(states + activations + c["fixed_bytes"])

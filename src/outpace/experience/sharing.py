@@ -19,12 +19,15 @@ class _Export(BaseModel):
 
 
 def text(studies: list[Study]) -> str:
-    """One study a line, so that a file in git merges well."""
-    lines = ",\n".join(json.dumps(study.model_dump(mode="json", exclude_defaults=True)) for study in studies)
+    """Return the studies as JSON with one study a line, so that the file merges well in git."""
+    lines = ",\n".join(
+        json.dumps(study.model_dump(mode="json", exclude_defaults=True)) for study in studies
+    )
     return f'{{"format": {FORMAT}, "studies": [\n{lines}\n]}}\n'
 
 
 def read(path: Path) -> list[Study]:
+    """Read the studies from a JSON export, or from a sweep's table."""
     content = spreadsheet.read_text(path)
     if not content.lstrip().startswith("{"):
         return [task.study() for task in sweeps.parse(path, content)]
@@ -32,7 +35,8 @@ def read(path: Path) -> list[Study]:
         data = json.loads(content)
         if type(data.get("format")) is int and data["format"] > FORMAT:
             raise OutpaceError(
-                f"{path.name} has format {data['format']}, and this Outpace reads up to {FORMAT}.", "Upgrade Outpace."
+                f"{path.name} has format {data['format']}, and this Outpace reads up to {FORMAT}.",
+                "Upgrade Outpace.",
             )
         return _Export.model_validate(data).studies
     except json.JSONDecodeError as error:
@@ -43,4 +47,6 @@ def read(path: Path) -> list[Study]:
             f"{path.name}: {'.'.join(map(str, problem['loc']))!r}: {problem['msg']}.", _NEXT_STEP
         ) from None
     except (RecursionError, ValueError):
-        raise OutpaceError(f"{path.name} is nested too deeply, or holds a number too long.", _NEXT_STEP) from None
+        raise OutpaceError(
+            f"{path.name} is nested too deeply, or holds a number too long.", _NEXT_STEP
+        ) from None

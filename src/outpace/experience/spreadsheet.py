@@ -12,7 +12,8 @@ from outpace.errors import OutpaceError
 from outpace.text import decoded
 
 _MOST_BYTES = 256 << 20
-_MOST_BEFORE_HEADER, _MOST_COLUMNS = 30, 1000
+_MOST_BEFORE_HEADER = 30
+_MOST_COLUMNS = 1000
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", re.I)
 _GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3})")
 
@@ -22,13 +23,15 @@ class Sheet:
     name: str
     header_line: int
     columns: list[str]
-    """In lower case, with underscores for spaces."""
+    """The column names in lower case, with underscores for spaces."""
     rows: list[tuple[int, dict[str, str]]]
-    """Each with its line in the file."""
+    """Each row's line number in the file, and its cells by column."""
     decimal_mark: str
 
     def number(self, cell: str) -> float | None:
-        cell, thousands = _GROUPING.sub("", cell), "," if self.decimal_mark == "." else "."
+        """Return the number in a cell, read with the sheet's decimal mark, or None."""
+        cell = _GROUPING.sub("", cell)
+        thousands = "," if self.decimal_mark == "." else "."
         if _is_grouped(cell, thousands, self.decimal_mark):
             cell = cell.replace(thousands, "")
         cell = cell.replace(self.decimal_mark, ".")
@@ -39,6 +42,7 @@ class Sheet:
 
 
 def read_text(path: Path) -> str:
+    """Read a text file, falling back to Windows-1252 if it is not valid UTF-8."""
     try:
         with path.open("rb") as file:
             content = file.read(_MOST_BYTES + 1)
@@ -51,14 +55,21 @@ def read_text(path: Path) -> str:
     try:
         return decoded(content)
     except UnicodeDecodeError as error:
-        return content.decode("cp1252", "replace") if error.encoding == "utf-8" else decoded(content, "replace")
+        if error.encoding == "utf-8":
+            return content.decode("cp1252", "replace")
+        return decoded(content, "replace")
 
 
 def read(name: str, text: str, is_header: Callable[[list[str]], bool], wanted: str) -> Sheet:
-    """Lines before the header, such as a title, are skipped. `wanted` describes the header."""
-    lines = io.StringIO(unicodedata.normalize("NFKC", text).rstrip("\x1a"), newline=None).readlines()
-    filled = [index for index, line in enumerate(lines) if line.strip(' \t\n,;"')][:_MOST_BEFORE_HEADER]
-    for start in filled:
+    """Parse a table, finding its header, its delimiter and its decimal mark.
+
+    Lines before the header, such as a title, are skipped. `wanted` describes the header in the
+    error for a table that has none.
+    """
+    normalized = unicodedata.normalize("NFKC", text).rstrip("\x1a")
+    lines = io.StringIO(normalized, newline=None).readlines()
+    filled = [index for index, line in enumerate(lines) if line.strip(' \t\n,;"')]
+    for start in filled[:_MOST_BEFORE_HEADER]:
         for delimiter in ",;\t|":
             columns = [_column(cell) for cell in lines[start].split(delimiter)]
             if len(columns) > 1 and is_header(columns):
@@ -67,7 +78,9 @@ def read(name: str, text: str, is_header: Callable[[list[str]], bool], wanted: s
                 rows = list(_rows(name, start + 1, columns, cells))
                 return Sheet(name, start + 1, columns, rows, _decimal_mark(rows, delimiter))
     raise OutpaceError(
-        f"{name}, line {filled[0] + 1}: no header is here or below." if filled else f"{name} is empty.",
+        f"{name}, line {filled[0] + 1}: no header is here or below."
+        if filled
+        else f"{name} is empty.",
         f"A table needs {wanted}.",
     )
 
@@ -76,8 +89,11 @@ def _column(cell: str) -> str:
     return re.sub(r"\s+", "_", cell.strip().strip('"').strip().lower())
 
 
-def _cells(name: str, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True), start + 1
+def _cells(
+    name: str, lines: list[str], start: int, delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    line = start + 1
     try:
         for cells in reader:
             if cells and cells[-1].endswith("\n") and start + reader.line_num == len(lines):
@@ -99,30 +115,48 @@ def _rows(
     width = max(index for index, column in enumerate(columns) if column) + 1
     for line, row in cells:
         if any(row[len(columns) :]):
-            raise _error(name, line, f"{len(row)} cells for {width} columns (a decimal comma needs quotation marks)")
-        if [_column(cell) for cell in row[:width]] != columns[:width]:  # tables that were joined repeat the header
-            yield line, {column: cell for column, cell in zip(columns, row + [""] * width, strict=False) if column}
+            raise _error(
+                name,
+                line,
+                f"{len(row)} cells for {width} columns (a decimal comma needs quotation marks)",
+            )
+        # Tables that were joined repeat the header.
+        is_header = [_column(cell) for cell in row[:width]] == columns[:width]
+        if not is_header:
+            padded = zip(columns, row + [""] * width, strict=False)
+            yield line, {column: cell for column, cell in padded if column}
 
 
 def _is_grouped(cell: str, thousands: str, mark: str) -> bool:
-    return thousands in cell and bool(re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{thousands}]\d{{3}})+([{mark}]\d*)?", cell))
+    return thousands in cell and bool(
+        re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{thousands}]\d{{3}})+([{mark}]\d*)?", cell)
+    )
 
 
 def _decimal_mark(rows: list[tuple[int, dict[str, str]]], delimiter: str) -> str:
-    """1,234 may be either. The numbers that can be read only one way decide, and else the delimiter."""
+    """Return the table's decimal mark, "." or ",".
+
+    A number such as 1,234 can be read either way. The numbers that can be read only one way decide,
+    and failing that the delimiter.
+    """
     # A setting such as 64,64 need not be a number.
-    cells = {cell for _, row in rows for column, cell in row.items() if not column.startswith("knob.")}
+    cells = {
+        cell for _, row in rows for column, cell in row.items() if not column.startswith("knob.")
+    }
     marked = (_GROUPING.sub("", cell) for cell in cells if "," in cell or "." in cell)
     numbers = [cell for cell in marked if re.fullmatch(r"[+-]?[\d.,]+(e[+-]?\d+)?", cell, re.I)]
 
     def votes(mark: str, other: str) -> int:
-        last = sum(n.rfind(mark) > n.rfind(other) and not _is_grouped(n, mark, other) for n in numbers)
+        last = sum(
+            n.rfind(mark) > n.rfind(other) and not _is_grouped(n, mark, other) for n in numbers
+        )
         return last + sum(n.count(other) > 1 and _is_grouped(n, other, mark) for n in numbers)
 
     if lead := votes(",", ".") - votes(".", ","):
         return "," if lead > 0 else "."
     if delimiter == "," or not any("," in cell or "." in cell for cell in numbers):
-        return "," if delimiter == ";" and any("," in cell for _, row in rows for cell in row.values()) else "."
+        has_comma = any("," in cell for _, row in rows for cell in row.values())
+        return "," if delimiter == ";" and has_comma else "."
     return "," if delimiter == ";" or any("," in number for number in numbers) else "."
 
 

@@ -1,4 +1,7 @@
-"""One search as the bank keeps it. Users store these, so fields are only ever added, with defaults."""
+"""One search as the bank keeps it.
+
+Users store these, so fields are only ever added, with defaults.
+"""
 
 import hashlib
 from typing import Annotated
@@ -20,7 +23,7 @@ Count = Annotated[int, Field(gt=0, lt=2**62)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class Profile(BaseModel, allow_inf_nan=False):
+class JobProfile(BaseModel, allow_inf_nan=False):
     """The job and its hardware, as far as they are known."""
 
     device: Label = ""
@@ -37,30 +40,36 @@ class Profile(BaseModel, allow_inf_nan=False):
     versions: dict[Label, Label] = {}
     phase_shares: dict[Label, Share] = {}
     peak_bytes: Count | None = None
-    """The baseline's."""
+    """The baseline's peak memory."""
     noise: Share = 0.02
     traits: dict[Label, Label] = {}
     """Whatever else a sweep says of its task."""
 
 
-class Record(BaseModel, allow_inf_nan=False):
+class StudyTrial(BaseModel, allow_inf_nan=False):
     settings: dict[Label, bool | int | float | Label | None]
-    """By mechanism, the baseline's values too."""
+    """The value of each setting by mechanism, including those that keep the baseline's."""
     result: Result
     cause: Label = ""
-    """Of a failure, as `outpace triage` names it."""
+    """The cause of a failure, as `outpace triage` names it."""
 
     @classmethod
-    def of(cls, space: Space, point: dict[str, Value], result: Result, cause: str = "") -> "Record":
+    def of(
+        cls, space: Space, point: dict[str, Value], result: Result, cause: str = ""
+    ) -> "StudyTrial":
         chosen = zip(space.dimensions, space.rows([point])[0], strict=True)
-        return cls(settings={d.key: d.shared_values[index] for d, index in chosen}, result=result, cause=cause)
+        return cls(
+            settings={d.key: d.shared_values[index] for d, index in chosen},
+            result=result,
+            cause=cause,
+        )
 
 
 class Study(BaseModel):
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{12}$")]
     name: Label
-    profile: Profile
-    records: Annotated[list[Record], Field(min_length=1)]
+    profile: JobProfile
+    records: Annotated[list[StudyTrial], Field(min_length=1)]
 
     @property
     def keys(self) -> list[str]:
@@ -68,4 +77,5 @@ class Study(BaseModel):
 
 
 def identity(*parts: object) -> str:
+    """Return a study id that is a hash of `parts`."""
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:12]

@@ -12,13 +12,21 @@ from outpace.job.config_files import SUFFIXES
 def _git(project: Path, *words: str, given: bytes | None = None, **variables: str) -> bytes:
     try:
         done = subprocess.run(
-            ["git", *words], cwd=project, input=given, capture_output=True, env={**os.environ, **variables}
+            ["git", *words],
+            cwd=project,
+            input=given,
+            capture_output=True,
+            env={**os.environ, **variables},
         )
     except FileNotFoundError:
-        raise OutpaceError("git is not installed.", "Install it, or work without revisions and branches.") from None
+        raise OutpaceError(
+            "git is not installed.", "Install it, or work without revisions and branches."
+        ) from None
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip().splitlines() or ["it failed"]
-        raise OutpaceError(f"git {words[0]}: {said[-1]}", "Check the repository and the name that you gave.")
+        raise OutpaceError(
+            f"git {words[0]}: {said[-1]}", "Check the repository and the name that you gave."
+        )
     return done.stdout
 
 
@@ -30,24 +38,40 @@ def _names(output: bytes) -> list[str]:
     return [os.fsdecode(name) for name in output.split(b"\0") if name]
 
 
-def commit_to_new_branch(project: Path, branch: str, files: dict[str, bytes], measured: list[str], message: str) -> str:
-    """A commit on top of HEAD, which must hold the `measured` files as they are now."""
+def commit_to_new_branch(
+    project: Path, branch: str, files: dict[str, bytes], measured: list[str], message: str
+) -> str:
+    """Commit `files` to a new branch on top of HEAD, and return the commit's hash.
+
+    HEAD must hold the `measured` files as they are now.
+    """
     _git(project, "check-ref-format", "--branch", branch)
-    if dirty := _names(_git(project, "diff", "--name-only", "--relative", "-z", "HEAD", "--", *measured)):
+    dirty = _names(
+        _git(project, "diff", "--name-only", "--relative", "-z", "HEAD", "--", *measured)
+    )
+    if dirty:
         raise OutpaceError(
-            f"{', '.join(dirty)} has uncommitted changes, so a branch from HEAD is not what was measured.",
+            f"{', '.join(dirty)} has uncommitted changes, "
+            "so a branch from HEAD is not what was measured.",
             "Commit them, or apply to the work tree without --branch.",
         )
-    if untracked := sorted(files.keys() - set(_names(_git(project, "ls-files", "-z", "--", *files)))):
-        raise OutpaceError(f"git does not track {', '.join(untracked)}.", "Apply to the work tree without --branch.")
+    tracked = set(_names(_git(project, "ls-files", "-z", "--", *files)))
+    if untracked := sorted(files.keys() - tracked):
+        raise OutpaceError(
+            f"git does not track {', '.join(untracked)}.",
+            "Apply to the work tree without --branch.",
+        )
     prefix = os.fsdecode(_git(project, "rev-parse", "--show-prefix")).rstrip("\n")
     with tempfile.TemporaryDirectory() as folder:
         index = os.path.join(folder, "index")
         _git(project, "read-tree", "HEAD", GIT_INDEX_FILE=index)
         for name, content in files.items():
-            blob = _line(_git(project, "hash-object", "-w", "--stdin", f"--path={name}", given=content))
+            blob = _line(
+                _git(project, "hash-object", "-w", "--stdin", f"--path={name}", given=content)
+            )
             mode = "100755" if (project / name).stat().st_mode & 0o100 else "100644"
-            _git(project, "update-index", "--add", "--cacheinfo", mode, blob, prefix + name, GIT_INDEX_FILE=index)
+            entry = (mode, blob, prefix + name)
+            _git(project, "update-index", "--add", "--cacheinfo", *entry, GIT_INDEX_FILE=index)
         tree = _line(_git(project, "write-tree", GIT_INDEX_FILE=index))
     commit = _line(_git(project, "commit-tree", tree, "-p", "HEAD", given=message.encode()))
     _git(project, "branch", "--", branch, commit)
@@ -55,17 +79,26 @@ def commit_to_new_branch(project: Path, branch: str, files: dict[str, bytes], me
 
 
 def delete_branch(project: Path, branch: str, commit: str) -> None:
+    """Delete the branch, provided that it still points to `commit`."""
     if _line(_git(project, "rev-parse", "--verify", f"refs/heads/{branch}")) != commit:
         raise OutpaceError(
-            f"The branch {branch} has moved on since it was made.", "Delete it yourself, if you mean to."
+            f"The branch {branch} has moved on since it was made.",
+            "Delete it yourself, if you mean to.",
         )
     _git(project, "branch", "--delete", "--force", "--", branch)
 
 
 def differences_from(project: Path, revision: str) -> dict[str, bytes | None]:
-    """What has to change in the work tree to make it `revision`. Untracked files, such as data, stay."""
-    commit = _line(_git(project, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"))
-    entries = _names(_git(project, "diff", "--raw", "--no-renames", "--no-abbrev", "-z", commit, "--", ":/"))
+    """Return the contents at `revision` of each file that differs from it in the work tree.
+
+    None stands for a file that is absent there. Untracked files, such as data, are left out.
+    """
+    commit = _line(
+        _git(project, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+    )
+    entries = _names(
+        _git(project, "diff", "--raw", "--no-renames", "--no-abbrev", "-z", commit, "--", ":/")
+    )
     prefix = os.fsdecode(_git(project, "rev-parse", "--show-prefix")).rstrip("\n")
     files: dict[str, bytes | None] = {}
     for entry, name in zip(entries[::2], entries[1::2], strict=True):
@@ -73,12 +106,14 @@ def differences_from(project: Path, revision: str) -> dict[str, bytes | None]:
         if not name.startswith(prefix):
             if name.endswith((".py", ".sh", *SUFFIXES)):
                 raise OutpaceError(
-                    f"{name} differs at {revision}, and lies outside this folder, so a trial would not see that.",
+                    f"{name} differs at {revision}, and lies outside this folder, "
+                    "so a trial would not see that.",
                     "Run compare from the top of the repository.",
                 )
         elif mode in ("120000", "160000"):
             raise OutpaceError(
-                f"The link or submodule {name} differs at {revision}.", "Compare two checkouts' commands."
+                f"The link or submodule {name} differs at {revision}.",
+                "Compare two checkouts' commands.",
             )
         else:
             absent = mode == "000000"

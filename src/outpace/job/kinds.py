@@ -4,54 +4,67 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-Kind = Literal["training", "serving", "function", "metric"]
 Goal = Literal["throughput", "ttft", "tpot"]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Entry = Annotated[str, Field(pattern=r"^.+\.py:[A-Za-z_][\w.]*$")]
-"""As `file.py:name`."""
+"""A name in a Python file, written as `file.py:name`."""
 
 
-class _Strict(BaseModel, extra="forbid", strict=True):
+class Section(BaseModel, extra="forbid", strict=True):
+    """The keys of one kind of work."""
+
     python: str = ""
     """The job's interpreter. By default the first on the path that has torch."""
 
 
-class Serving(_Strict):
+class Serving(Section):
     requests: str
     """A JSON Lines file of request bodies."""
     concurrency: Annotated[int, Field(ge=1, le=4096)] = 8
     objective: Goal = "throughput"
     limits: dict[Goal, Positive] = {}
-    """The least tokens a second, and the most seconds to the first token or for each."""
+    """The lowest throughput in tokens a second, and the most seconds for ttft and tpot.
+
+    ttft is the time to the first token, and tpot the time for each output token.
+    """
     scorer: str = ""
-    """The model, as transformers loads it. By default the one that the requests or the command name."""
+    """The model that scores the answers, as transformers loads it.
+
+    By default it is the one that the requests or the command name.
+    """
     batch_invariant: bool = False
     matches_trainer: bool = False
 
 
-class Function(_Strict):
+class Function(Section):
     inputs: Entry
     sizes: list[Annotated[int, Field(ge=1)]] = []
-    """By default, ever larger ones until a call takes about a second. The last is timed."""
+    """The input sizes, of which the last is timed.
+
+    By default they grow until a call takes about a second.
+    """
     forward_only: bool = False
 
 
-class Metric(_Strict):
+class Metric(Section):
     name: Annotated[str, Field(min_length=1)]
     maximize: bool = False
     margin: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    """How much worse still counts as no worse. By default 1% of the baseline's score."""
+    """How much worse a score may be and still count as no worse.
+
+    By default it is 1% of the baseline's score.
+    """
     objective: Literal["score", "time", "updates"] = "score"
     target: Annotated[float, Field(allow_inf_nan=False)] | None = None
     run_seconds: Positive | None = None
-    """Each run is stopped after this long."""
+    """The time after which each run is stopped."""
     seeds: Annotated[int, Field(ge=3, le=1000)] | None = None
-    """A fixed number for the final claim. By default, as many as make it clear."""
+    """The number of seeds for the final claim. By default, as many as make it clear."""
     evaluator: str = ""
     """A command that prints the score of what the job saved."""
     held_out: str = ""
     predictor: Entry | None = None
-    """With `held_out`: gives the model that Outpace scores in bits per byte."""
+    """The function that gives the model, which Outpace scores on `held_out` in bits per byte."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -66,4 +79,7 @@ class Metric(_Strict):
         return bool(self.evaluator or self.held_out)
 
     def reaches(self, value: float) -> bool:
-        return self.target is not None and (value >= self.target if self.maximize else value <= self.target)
+        """Return whether a score meets the target. Without a target, none does."""
+        return self.target is not None and (
+            value >= self.target if self.maximize else value <= self.target
+        )

@@ -1,4 +1,4 @@
-"""Programs that only prepare an environment and then run the rest of their command line, such as `uv run`."""
+"""Programs such as `uv run`, which prepare an environment and run the rest of their arguments."""
 
 import re
 from collections.abc import Sequence
@@ -20,15 +20,22 @@ class _Launcher:
 
 
 _UV = (
-    r"-[pwifPC]|--(python(-.+)?|with(-.+)?|(no-|only-)?(extra|group)|env-file|(.+-)?package|project|directory|color"
-    r"|(default-)?index|.*index-url|index-strategy|find-links|keyring-provider|resolution|prerelease|fork-strategy"
-    r"|exclude-newer|config-(file|settings?)|link-mode|cache-dir|allow-insecure-host|torch-backend)"
+    r"-[pwifPC]|--(python(-.+)?|with(-.+)?|(no-|only-)?(extra|group)|env-file|(.+-)?package"
+    r"|project|directory|color|(default-)?index|.*index-url|index-strategy|find-links"
+    r"|keyring-provider|resolution|prerelease|fork-strategy|exclude-newer|config-(file|settings?)"
+    r"|link-mode|cache-dir|allow-insecure-host|torch-backend)"
 )
-_CONDA = _Launcher(r"-[npreu]|--(name|prefix|root-prefix|cwd|env|label|rc-file|log-level)", "run", folder=("--cwd",))
+_CONDA = _Launcher(
+    r"-[npreu]|--(name|prefix|root-prefix|cwd|env|label|rc-file|log-level)",
+    "run",
+    folder=("--cwd",),
+)
 _LAUNCHERS = {
     "uv": _Launcher(_UV, "run", folder=("--directory",)),
     "poetry": _Launcher(r"-[CP]|--(directory|project)", "run", folder=("-C", "--directory")),
-    "pixi": _Launcher(r"-[em]|--(environment|manifest-path|color|auth-file|concurrent-.+|pypi-.+)", "run"),
+    "pixi": _Launcher(
+        r"-[em]|--(environment|manifest-path|color|auth-file|concurrent-.+|pypi-.+)", "run"
+    ),
     "pdm": _Launcher(r"-[pc]|--(project|config|venv)", "run"),
     "hatch": _Launcher(r"-[ep]|--(env|project)", "run"),
     "pipenv": _Launcher(r"--python", "run"),
@@ -58,6 +65,7 @@ class Prefix:
 
 
 def prefix_of(words: Sequence[str]) -> Prefix:
+    """Return the assignments and launchers that come before the program in `words`."""
     found = Prefix()
     while (index := found.length) < len(words):
         name = PurePath(words[index]).name
@@ -68,13 +76,16 @@ def prefix_of(words: Sequence[str]) -> Prefix:
             found.names.append(name)
             found.length += slurm.split(words[index:])[2]
             found.slurm_words.update(range(index, found.length))
-        elif name not in _LAUNCHERS or not _pass_over(found, words, name):
+        elif name not in _LAUNCHERS or not _add_launcher(found, words, name):
             break
     return found
 
 
-def _pass_over(found: Prefix, words: Sequence[str], name: str) -> bool:
-    """Add a launcher to `found`. Return False for another use of the same program, such as `uv sync`."""
+def _add_launcher(found: Prefix, words: Sequence[str], name: str) -> bool:
+    """Add a launcher's words to `found`, and return True.
+
+    Return False for another use of the same program, such as `uv sync`.
+    """
     launcher = _LAUNCHERS[name]
     index = _after_flags(found, words, found.length + 1, name)
     if launcher.subcommand:
@@ -87,6 +98,7 @@ def _pass_over(found: Prefix, words: Sequence[str], name: str) -> bool:
 
 
 def _after_flags(found: Prefix, words: Sequence[str], index: int, name: str) -> int:
+    """Return the index after a launcher's flags, and add the folders that they name to `found`."""
     launcher = _LAUNCHERS[name]
     while index < len(words) and words[index].startswith("-"):
         flag, equals, value = words[index].partition("=")

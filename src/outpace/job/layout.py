@@ -19,7 +19,10 @@ from outpace.job.wrappers.traced import COMMAND, Call, Sources, plain
 
 
 def inline_script_index(words: tuple[str, ...] | list[str]) -> int | None:
-    """Where the script is in `bash -c SCRIPT`, which may follow a launcher, or in `sbatch --wrap SCRIPT`."""
+    """Return the index of SCRIPT in `bash -c SCRIPT` or `sbatch --wrap SCRIPT`, or None.
+
+    `bash -c` may follow a launcher.
+    """
     program, _, start = slurm.split(words)
     if program == "sbatch" and "--wrap" in words[: start - 1]:
         return words.index("--wrap") + 1
@@ -29,6 +32,7 @@ def inline_script_index(words: tuple[str, ...] | list[str]) -> int | None:
 
 
 def wrapped_script(project: Path, command: Command) -> str | None:
+    """Return the name of the project's shell script that the command runs, or None."""
     program = slurm.split(command.words)[0]
     words = list(command.words[launchers.prefix_of(command.words).length :])
     if not words or program == "sbatch":
@@ -41,9 +45,12 @@ def wrapped_script(project: Path, command: Command) -> str | None:
 
 
 def script_text(project: Path, command: Command) -> str:
-    """Of the shell script that the command runs, be that a file or an argument."""
-    script, inline = wrapped_script(project, command), inline_script_index(command.words)
-    return read_text(project / script) if script else command.words[inline] if inline else ""
+    """Return the shell script that the command runs, from a file or an argument, or ""."""
+    script = wrapped_script(project, command)
+    inline = inline_script_index(command.words)
+    if script:
+        return read_text(project / script)
+    return command.words[inline] if inline else ""
 
 
 @dataclass(frozen=True)
@@ -52,12 +59,12 @@ class Layout:
     command: Command
     script: str | None
     statement: shell.Statement | None
-    """The launch inside the script, be that a file or the argument of `bash -c`."""
+    """The statement that launches the job, in a script file or the argument of `bash -c`."""
     seen: tuple[str, ...] = ()
     """The job's arguments, as the probe saw them."""
     ranks: int = 1
     patched: Mapping[str, str] = field(default_factory=dict)
-    """The files that are to be read otherwise than they are saved."""
+    """Texts to read in place of the saved files, by name."""
 
     @classmethod
     def of(cls, project: Path, command: Command, entry: str | None = None) -> "Layout":
@@ -70,23 +77,33 @@ class Layout:
 
     @cached_property
     def calls(self) -> list[Call]:
-        """Each program that the command may start in the end."""
+        """Each program that the command may start, after following its wrappers."""
         return routes.ends(self._sources)
 
     def route(self, editable: Collection[str] = (), launch_line: str = "") -> int | None:
-        """Return which of `calls` is the job, if that can be told."""
+        """Return the index in `calls` of the job, or None if that cannot be told."""
         file, _, line = launch_line.rpartition(":")
-        if named := [index for index, call in enumerate(self.calls) if launch_line and call.site.file == file]:
-            return min(named, key=lambda index: abs(routes.line_of(self.calls[index], self._sources) - int(line)))
-        found = routes.as_seen(self.calls, self._sources, self.seen, self.ranks) if self.seen else None
+        named = [i for i, call in enumerate(self.calls) if launch_line and call.site.file == file]
+        if named:
+            return min(
+                named,
+                key=lambda index: abs(routes.line_of(self.calls[index], self._sources) - int(line)),
+            )
+        found = (
+            routes.as_seen(self.calls, self._sources, self.seen, self.ranks) if self.seen else None
+        )
         return routes.likeliest(self.calls, self._sources, editable) if found is None else found
 
     def launch_line(self, editable: Collection[str]) -> str:
-        """Return the job's file and line, where only the probe can tell it from another."""
+        """Return the `file:line` that starts the job, or "" if it is found without the probe."""
         found = self.route(editable)
         if found is None or found == routes.likeliest(self.calls, self._sources, editable):
             return ""
-        if len(self.calls) == 1 and not self.wrappers and inline_script_index(self.command.words) is None:
+        if (
+            len(self.calls) == 1
+            and not self.wrappers
+            and inline_script_index(self.command.words) is None
+        ):
             return ""
         return f"{self.calls[found].site.file}:{routes.line_of(self.calls[found], self._sources)}"
 
@@ -114,12 +131,14 @@ class Layout:
     @property
     def variables(self) -> dict[str, str]:
         """The job's environment, as far as it can be read without running anything."""
-        known = {name: plain(value) for name, value in self.job.variables.items()} if self.job else {}
+        known = (
+            {name: plain(value) for name, value in self.job.variables.items()} if self.job else {}
+        )
         return {**os.environ, **self.command.environment, **known}
 
     @property
     def arguments(self) -> list[str]:
-        """The words that the job itself gets, as far as they can be read without running anything."""
+        """The words that the job itself gets, as far as they are known without running it."""
         return self.words[shell.entry_index(self.words) + 1 :]
 
     @property
@@ -127,11 +146,24 @@ class Layout:
         return self.words[: shell.entry_index(self.words)]
 
     def files(self, words: list[str], suffixes: tuple[str, ...]) -> list[str]:
-        values = [re.sub(r"(?<=\.py):[\w.]+$", "", word.rpartition("=")[2]) for word in words]  # also file.py:name
+        """Return the project's files with one of these suffixes that the words name."""
+        # A word may also be `--flag=file`, or `file.py:name`.
+        values = [re.sub(r"(?<=\.py):[\w.]+$", "", word.rpartition("=")[2]) for word in words]
         folders = self.job.folders if self.job else (self.project,)
-        names = (self._sources.find(value, folders) for value in values if value.lower().endswith(suffixes))
+        names = (
+            self._sources.find(value, folders)
+            for value in values
+            if value.lower().endswith(suffixes)
+        )
         return list(dict.fromkeys(filter(None, names)))
 
     def sources(self, more_words: list[str]) -> list[str]:
+        """Return the wrappers, the job's script, and the Python and config files named."""
         named = self.files([*self.words, *more_words], (".py", *config_files.SUFFIXES))
         return list(dict.fromkeys(filter(None, [self.script, *self.wrappers, self.entry, *named])))
+
+
+def names_a_port(project: Path, command: Command) -> bool:
+    """Return whether the command or its script chooses a network port."""
+    text = f"{command.text()} {script_text(project, command)}"
+    return bool(re.search(r"(?<![a-z])port\b|rdzv[-_]endpoint", text, re.IGNORECASE))

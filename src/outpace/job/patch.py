@@ -1,4 +1,7 @@
-"""A code patch: replacements in the job's source files, which combine with any that they do not overlap."""
+"""A code patch: a list of replacements in the job's source files.
+
+Patches combine when their replacements do not overlap.
+"""
 
 import difflib
 import itertools
@@ -13,7 +16,10 @@ Texts = dict[str, str]
 
 
 class Edit(BaseModel, frozen=True):
-    """Characters `start` to `end` of the user's file become `text`. Nothing else of the file is stored."""
+    """A replacement of the characters `start` to `end` of the user's file by `text`.
+
+    Nothing else of the file is stored.
+    """
 
     file: str
     start: int
@@ -21,7 +27,12 @@ class Edit(BaseModel, frozen=True):
     text: str
 
     def overlaps(self, other: "Edit") -> bool:
-        return self.file == other.file and self != other and self.start < other.end and other.start < self.end
+        return (
+            self.file == other.file
+            and self != other
+            and self.start < other.end
+            and other.start < self.end
+        )
 
 
 class Patch(BaseModel):
@@ -37,21 +48,31 @@ class Patch(BaseModel):
     """Patches of one group are alternatives."""
     expected_gain: float | None = None
     slow_start: bool = False
+    level: Literal["bitwise", "rounding", "precision", "quality"] = "rounding"
+    """The least that the user must allow."""
+    locations: list[str] = []
+    """The profile's locations of the loops that it batches."""
     replaces: list[str] = []
-    """The patches that it was made on top of, and has taken in."""
+    """The names of the patches that it was made on top of and now includes."""
     holds_written_code: bool = False
-    """A rewrite that has taken in a model's patch."""
+    """Whether it includes a patch that a model wrote, even if it is a rewrite itself."""
+
+    is_a_guess: bool = False
+    """Whether a rewrite made it without knowing that it is right, so that it must be rehearsed."""
 
     @property
     def is_written(self) -> bool:
+        """Whether any of its code comes from a model or an agent."""
         return self.author != "rewrite" or self.holds_written_code
 
     def rebased(self, originals: Texts, base: Sequence["Patch"], after: Texts) -> "Patch":
-        """With the edits that give `after`, which was made on top of `base`."""
+        """Return a copy with the edits that give `after`, which was made on top of `base`."""
         edits, taken = _rebased(originals, base, after)
         replaces = [name for patch in taken for name in (patch.name, *patch.replaces)]
         written = any(patch.is_written for patch in taken)
-        return self.model_copy(update={"edits": edits, "replaces": replaces, "holds_written_code": written})
+        return self.model_copy(
+            update={"edits": edits, "replaces": replaces, "holds_written_code": written}
+        )
 
     @property
     def key(self) -> str:
@@ -63,9 +84,16 @@ class Patch(BaseModel):
         return sorted({edit.file for edit in self.edits})
 
     def excludes(self, other: "Patch") -> bool:
-        related = self.name in other.replaces or other.name in self.replaces or set(self.replaces) & set(other.replaces)
+        """Return whether the two patches cannot be applied together."""
+        related = (
+            self.name in other.replaces
+            or other.name in self.replaces
+            or set(self.replaces) & set(other.replaces)
+        )
         return (
-            bool(related) or (self.group is not None and self.group == other.group) or overlap(self.edits, other.edits)
+            bool(related)
+            or (self.group is not None and self.group == other.group)
+            or overlap(self.edits, other.edits)
         )
 
 
@@ -74,10 +102,15 @@ def overlap(ours: Iterable[Edit], theirs: Iterable[Edit]) -> bool:
 
 
 def edited(texts: Texts, edits: Iterable[Edit]) -> Texts:
-    """The same edit counts once, and insertions at one place keep their order."""
+    """Return the texts with the edits applied.
+
+    A repeated edit is applied once, and insertions at one offset keep their order.
+    """
     result = dict(texts)
     for edit in sorted(dict.fromkeys(edits), key=lambda edit: (edit.start, edit.end))[::-1]:
-        result[edit.file] = result[edit.file][: edit.start] + edit.text + result[edit.file][edit.end :]
+        result[edit.file] = (
+            result[edit.file][: edit.start] + edit.text + result[edit.file][edit.end :]
+        )
     return result
 
 
@@ -86,31 +119,43 @@ def patched(texts: Texts, patches: Iterable[Patch]) -> Texts:
 
 
 def lines_of(text: str) -> list[str]:
-    """With their ends. Unlike `splitlines`, it breaks only where Python does."""
+    """Split text into lines, keeping their ends.
+
+    Unlike `splitlines`, it breaks only where Python's parser does.
+    """
     return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
 
 
 def edits_between(before: Texts, after: Texts) -> list[Edit]:
+    """Return the edits, each of whole lines, that turn `before` into `after`."""
     edits = []
     for name in [name for name in before if before[name] != after[name]]:
-        old, new = lines_of(before[name]), lines_of(after[name])
+        old = lines_of(before[name])
+        new = lines_of(after[name])
         offsets = [0, *itertools.accumulate(map(len, old))]
-        for tag, start, end, first, last in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
+        for tag, start, end, first, last in matcher.get_opcodes():
             if tag != "equal":
-                edits.append(Edit(file=name, start=offsets[start], end=offsets[end], text="".join(new[first:last])))
+                text = "".join(new[first:last])
+                edits.append(Edit(file=name, start=offsets[start], end=offsets[end], text=text))
     return edits
 
 
-def _rebased(originals: Texts, base: Sequence[Patch], after: Texts) -> tuple[list[Edit], list[Patch]]:
-    """Edits of the originals, for a change that was made on top of `base`.
+def _rebased(
+    originals: Texts, base: Sequence[Patch], after: Texts
+) -> tuple[list[Edit], list[Patch]]:
+    """Express a change that was made on top of `base` as edits of the originals.
 
-    They take in those patches whose lines the change touches, and stay independent of the others.
+    Return the edits and the patches that they include: those whose lines the change touches. The
+    edits stay independent of the other patches.
     """
     before = patched(originals, base)
     own = edits_between(before, after)
 
     def removal(patches: Sequence[Patch]) -> list[Edit]:
-        return edits_between(before, patched(originals, [patch for patch in base if patch not in patches]))
+        return edits_between(
+            before, patched(originals, [patch for patch in base if patch not in patches])
+        )
 
     taken = [patch for patch in base if overlap(own, removal([patch]))]
     undone = removal([patch for patch in base if patch not in taken])

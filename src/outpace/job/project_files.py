@@ -6,7 +6,10 @@ _MOST_BYTES = 1 << 20
 
 
 def read_text(path: Path) -> str:
-    """Every byte survives a round trip through this and `encode`: line ends, a BOM, any encoding."""
+    """Read a file as text that `encode` turns back into the same bytes.
+
+    Line ends, a byte order mark and any encoding all survive.
+    """
     return path.read_bytes().decode("utf-8", "surrogateescape")
 
 
@@ -15,7 +18,7 @@ def encode(text: str) -> bytes:
 
 
 def project_file(project: Path, word: str) -> str | None:
-    """The name inside `project` of the small file that `word` points to."""
+    """Return the name inside `project` of the small file that `word` points to, or None."""
     try:
         path = (project / word).resolve()
         if path.is_file() and path.stat().st_size <= _MOST_BYTES and path.is_relative_to(project):

@@ -1,4 +1,4 @@
-"""A job with some settings changed: the exact command and files that are measured, and then delivered."""
+"""A job with some settings changed: the exact command and files that are measured and delivered."""
 
 import difflib
 import hashlib
@@ -12,7 +12,7 @@ from outpace.errors import OutpaceError
 from outpace.job import config_files, flags, launchers, layout, shell
 from outpace.job.changed_lines import Lines
 from outpace.job.command import Command
-from outpace.job.delivery import Delivery, NoPlace
+from outpace.job.delivery import Delivery, NotDeliverable
 from outpace.job.layout import Layout
 from outpace.job.patch import Patch, Texts, patched
 from outpace.job.spec import Choice, Job, Setting, Value
@@ -24,19 +24,23 @@ from outpace.redaction import redact
 
 @dataclass(frozen=True)
 class Intent:
-    """What a variant is meant to change in the running job, which its timed launches are checked against."""
+    """What a variant is meant to change in the running job. Timed launches are checked for it."""
 
     settings: dict[str, Setting] = field(default_factory=dict)
-    """All of the job's, also those that stay."""
+    """All of the job's settings, including those that do not change."""
     choice: Choice = field(default_factory=dict)
     lines: dict[str, Lines] = field(default_factory=dict)
     """For each patch, the lines of which one must run."""
     compiling: dict[str, bool] = field(default_factory=dict)
     """The changes that only ask for compilation, and whether each turns it on."""
     unseen: frozenset[str] = frozenset()
-    """The settings that are flags of a launcher which the probe does not enter, such as srun."""
+    """The settings that are flags of a launcher that the probe does not enter, such as srun."""
     wrappers: tuple[str, ...] = ()
     """The names of the files that stand between the command and the job."""
+    is_by_rules: bool = False
+    """Whether its files are changed only by settings and by Outpace's own rewrites."""
+    helpers: frozenset[str] = frozenset()
+    """The code of the functions and classes that those rewrites add. Not all of it need run."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +49,14 @@ class Variant:
     files: dict[str, bytes | None] = field(default_factory=dict)
     """New contents, by name inside the project. None removes a file."""
     sealed: bool = False
-    """It holds code that a model wrote, and runs without keys, evidence or network."""
+    """Whether it runs without keys, evidence or network, as code that a model wrote does."""
     hidden: tuple[Path, ...] = ()
     """Further files that a seal hides, such as an evaluator's."""
     intent: Intent = field(default_factory=Intent, compare=False)
 
     @property
     def key(self) -> str:
+        """A short hash of the command and the changed files."""
         contents = sorted((name, sha256(content)) for name, content in self.files.items())
         return hashlib.sha256(repr((self.command.text(), contents)).encode()).hexdigest()[:12]
 
@@ -69,7 +74,7 @@ def hashes(project: Path, names: list[str]) -> dict[str, str]:
 
 
 class Unwritable(OutpaceError):
-    """A setting has no place from which it would reach the job."""
+    """A setting cannot be written anywhere from which it would reach the job."""
 
     def __init__(self, name: str, setting: Setting, reason: str) -> None:
         super().__init__(
@@ -81,13 +86,26 @@ class Unwritable(OutpaceError):
 
 
 def build(project: Path, job: Job, choice: Choice, patches: Sequence[Patch] = ()) -> Variant:
-    texts = patched({name: layout.read_text(project / name) for patch in patches for name in patch.files}, patches)
+    """Return the variant of the job that has the chosen settings and these patches."""
+    texts = patched(
+        {name: layout.read_text(project / name) for patch in patches for name in patch.files},
+        patches,
+    )
     writer = _Writer(project, job, choice, texts)
     for name, value in choice.items():
         writer.write(name, value)
-    files: dict[str, bytes | None] = {name: layout.encode(text) for name, text in writer.texts.items()}
-    changed = {name: content for name, content in files.items() if content != content_of(project / name)}
-    intent = Intent(job.settings, choice, unseen=frozenset(writer.unseen), wrappers=writer.wrappers if choice else ())
+    files: dict[str, bytes | None] = {
+        name: layout.encode(text) for name, text in writer.texts.items()
+    }
+    changed = {
+        name: content for name, content in files.items() if content != content_of(project / name)
+    }
+    intent = Intent(
+        job.settings,
+        choice,
+        unseen=frozenset(writer.unseen),
+        wrappers=writer.wrappers if choice else (),
+    )
     return Variant(writer.command, changed, intent=intent)
 
 
@@ -99,7 +117,9 @@ def file_changed_by(project: Path, job: Job, choice: Choice, name: str) -> str |
         if other in job.settings:
             writer.write(other, value)
         if other == name:
-            return next((file for file, text in writer.texts.items() if text != before.get(file)), None)
+            return next(
+                (file for file, text in writer.texts.items() if text != before.get(file)), None
+            )
     return None
 
 
@@ -125,7 +145,7 @@ class _Writer:
 
     @property
     def wrappers(self) -> tuple[str, ...]:
-        """The names of what stands between the command and the job, as far as that is known."""
+        """The names of the files between the command and the job, as far as they are known."""
         names = self._call.files if self._call else self._layout.wrappers
         # A script may start itself again, under torchrun say.
         entry = self._call and python.file_of(self._call, Sources(self._project, {}))
@@ -136,8 +156,10 @@ class _Writer:
         try:
             if setting.key and setting.file:
                 text = Sources(self._project, self.texts).text(setting.file)
-                self.texts[setting.file] = config_files.with_value(setting.file, text, setting.key, value)
-            elif self._is_an_outer_launchers(setting):
+                self.texts[setting.file] = config_files.with_value(
+                    setting.file, text, setting.key, value
+                )
+            elif self._is_outer_launcher_flag(setting):
                 self.unseen.add(name)
                 self._write_directly(setting, value)
             elif self._goes_through_wrappers(setting):
@@ -147,8 +169,11 @@ class _Writer:
         except (OSError, ValueError) as error:
             raise Unwritable(name, setting, str(error)) from None
 
-    def _is_an_outer_launchers(self, setting: Setting) -> bool:
-        """Return whether the flag stands before the job's script, and not as one of a launcher written in Python."""
+    def _is_outer_launcher_flag(self, setting: Setting) -> bool:
+        """Return whether the flag is given to a launcher that the probe does not enter.
+
+        Such a flag stands before the job's script, and is not one of a launcher written in Python.
+        """
         statement = self._layout.statement if setting.file in (None, self._layout.script) else None
         words = statement.words if statement and setting.file else list(self.command.words)
         indexes = flags.find(words, str(setting.flag), setting.launcher) if setting.flag else []
@@ -156,7 +181,8 @@ class _Writer:
         return bool(indexes) and max(indexes) < last
 
     def _goes_through_wrappers(self, setting: Setting) -> bool:
-        call, words = self._call, list(self.command.words)
+        call = self._call
+        words = list(self.command.words)
         if call is None or (setting.file and setting.file not in call.files):
             return False
         if setting.env:
@@ -171,20 +197,25 @@ class _Writer:
     def _deliver(self, setting: Setting, value: Value) -> None:
         assert self._route is not None
         delivery = Delivery(
-            self._project, Route.to(self._layout.calls, self._route), self._job.locked.holds, self._flags
+            self._project,
+            Route.to(self._layout.calls, self._route),
+            self._job.locked.holds,
+            self._flags,
         )
         write = delivery.with_variable if setting.env else delivery.with_flag
         try:
             self.texts = write(self.texts | {COMMAND: self.command.text()}, setting, value)
-        except NoPlace:
+        except NotDeliverable:
             if setting.env or (self._call and self._call.files):
                 raise
-            self._write_directly(setting, value)  # a value that needs quotes, inside the quotes of `bash -c`
+            # This happens to a value that needs quotes, inside the quotes of `bash -c`.
+            self._write_directly(setting, value)
         else:
             self.command = Command.from_text(self.texts.pop(COMMAND))
 
     def _write_directly(self, setting: Setting, value: Value) -> None:
-        words, environment = list(self.command.words), dict(self.command.environment)
+        words = list(self.command.words)
+        environment = dict(self.command.environment)
         if setting.env:
             environment[setting.env] = str(value)
         elif setting.file:
@@ -198,30 +229,47 @@ class _Writer:
         self.command = Command(words=tuple(words), environment=environment)
 
     def _require_forwarding(self, setting: Setting) -> None:
-        """A flag goes on the command of a wrapper that cannot be followed only if that may pass it on."""
+        """Raise if a flag that is added to the command could not reach the job.
+
+        A wrapper that cannot be followed gets a new flag only if it may pass the flag on.
+        """
         if self._call or flags.find(list(self.command.words), str(setting.flag)):
             return
         if make.is_make(self._layout.words) and str(setting.flag).startswith("-"):
-            raise NoPlace("no recipe of the Makefile can be followed to the job, and make takes no flag for it")
+            raise NotDeliverable(
+                "no recipe of the Makefile can be followed to the job, "
+                "and make takes no flag for it"
+            )
         script = self._layout.script
-        if script and not re.search(r"\$\{?[@*1]|getopts", layout.read_text(self._project / script)):
-            raise NoPlace(f"no line of {script} can be followed to the job, and it passes no arguments on")
+        if script and not re.search(
+            r"\$\{?[@*1]|getopts", layout.read_text(self._project / script)
+        ):
+            raise NotDeliverable(
+                f"no line of {script} can be followed to the job, and it passes no arguments on"
+            )
 
 
 def diff(project: Path, before: Variant, after: Variant) -> str:
-    """A unified diff for people to read, without secrets."""
+    """Return a unified diff of two variants for people to read, with secrets redacted."""
     lines: list[str] = []
     for name in sorted({*before.files, *after.files}):
-        old, new = (side.files.get(name, content_of(project / name)) or b"" for side in (before, after))
+        old, new = (
+            side.files.get(name, content_of(project / name)) or b"" for side in (before, after)
+        )
         if b"\0" in old + new:
             lines.append(f"Binary file {name} differs")
         else:
-            old_lines, new_lines = (content.decode(errors="replace").splitlines() for content in (old, new))
-            lines += difflib.unified_diff(old_lines, new_lines, f"a/{name}", f"b/{name}", lineterm="")
+            old_lines, new_lines = (
+                content.decode(errors="replace").splitlines() for content in (old, new)
+            )
+            lines += difflib.unified_diff(
+                old_lines, new_lines, f"a/{name}", f"b/{name}", lineterm=""
+            )
     return redact("".join(line + "\n" for line in lines))
 
 
 def _edit_script(text: str, job: Job, setting: Setting, value: Value) -> str:
+    """Return a shell script with the setting changed in the statement that launches the job."""
     statement = shell.launch_statement(text, [Path(name).name for name in job.editable])
     if statement is None:
         raise ValueError("no line of the script launches Python")
@@ -229,5 +277,7 @@ def _edit_script(text: str, job: Job, setting: Setting, value: Value) -> str:
     text = statement.rewritten(edit.replaced, edit.added, edit.after)
     for flag in flags.unwanted(setting, value):
         if not flags.find(statement.words, flag, setting.launcher):
-            text = shell.without_flag(text, flag, setting.style != "switch" or flag in setting.drops)
+            text = shell.without_flag(
+                text, flag, setting.style != "switch" or flag in setting.drops
+            )
     return text

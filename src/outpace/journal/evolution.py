@@ -1,4 +1,7 @@
-"""What `evolve` keeps in the journal. Old journals must open, so fields are only added, with defaults."""
+"""What `evolve` keeps in the journal.
+
+Old journals must open, so fields are only added, with defaults.
+"""
 
 import statistics
 from typing import Literal
@@ -8,19 +11,28 @@ from pydantic import BaseModel
 from outpace.job.spec import Choice
 
 Fate = Literal[
-    "gain", "small", "no_gain", "refused", "failed", "different", "void", "off_direction", "waiting", "untried"
+    "gain",
+    "small",
+    "no_gain",
+    "refused",
+    "failed",
+    "different",
+    "void",
+    "off_direction",
+    "waiting",
+    "untried",
 ]
 
 
-class Course(BaseModel):
-    """How the run is steered."""
+class EvolveOptions(BaseModel):
+    """The loop's options, with the notes and the profile that the director has seen."""
 
     lanes: int = 2
     depth: int = 3
     """The most candidates in one direction."""
     asks_approval: bool = False
     notes: list[str] = []
-    """The user's, oldest first."""
+    """The user's notes that the director has been given, oldest first."""
     profiled: Choice = {}
     """The version that the latest profile is of."""
 
@@ -28,15 +40,15 @@ class Course(BaseModel):
 class Direction(BaseModel):
     number: int
     key: str
-    """By which a later run knows it."""
+    """The key by which a later run recognises this direction."""
     title: str
     source: Literal["settings", "rewrite", "model", "merge", "pool"]
     hypotheses: list[str] = []
-    """In words, or for a rewrite its patch's name."""
+    """The ideas to try, in words. For a rewrite, the name of its patch."""
     start: Choice = {}
     start_speedups: list[float] = []
     status: Literal["open", "gained", "small", "refuted", "done"] = "open"
-    """`gained` and `small` still wait to be joined with the best."""
+    """How far it has come. `gained` and `small` still wait to be merged with the best version."""
     remark: str = ""
 
 
@@ -53,7 +65,7 @@ class Node(BaseModel):
     diff: str = ""
     trial: int | None = None
     speedups: list[float] = []
-    """Over the original, one for each short measurement."""
+    """Its speedup over the original job, in each short measurement."""
     score: float | None = None
     fate: Fate = "no_gain"
     detail: str = ""
@@ -63,8 +75,8 @@ class Node(BaseModel):
         return mean_of(self.speedups) if self.speedups else None
 
 
-class Milestone(BaseModel):
-    """A new best."""
+class BestVersion(BaseModel):
+    """A node that became the best version."""
 
     number: int
     node: int
@@ -72,9 +84,9 @@ class Milestone(BaseModel):
     speedups: list[float]
     score: float | None = None
     shares: dict[int, float]
-    """Of this step's gain, by direction."""
+    """Each direction's share of the gain over the previous best, by the direction's number."""
 
 
 def mean_of(speedups: list[float]) -> float:
-    """The original itself has none."""
+    """Return the geometric mean, or 1 for the original job, which has no speedups."""
     return statistics.geometric_mean(speedups) if speedups else 1.0

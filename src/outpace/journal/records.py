@@ -1,4 +1,7 @@
-"""What the stages keep in the journal. Old journals must open, so fields are only added, with defaults."""
+"""What the stages keep in the journal.
+
+Old journals must open, so fields are only added, with defaults.
+"""
 
 from typing import Any, Literal
 
@@ -30,10 +33,14 @@ class ModelOptions(BaseModel):
     reply_tokens: int = 8192
     timeout_seconds: float = 300.0
     patches: int = 4
-    """Ideas, without their repairs."""
+    """The most patches that the model may write, not counting repairs."""
 
     def updated(self, typed: dict[str, Any]) -> "ModelOptions":
-        """What is not typed again stays, above all the server: source meant for one must not go to another."""
+        """Return these options with the typed ones on top.
+
+        What is not typed again stays. That matters most for the server, since source code that was
+        meant for one must not go to another.
+        """
         # A local server may have a short context, and a small model may fill any answer.
         usual = {"reply_tokens": 2048} if "url" in typed and not self.url else {}
         return self.model_copy(update=usual | typed)
@@ -46,7 +53,8 @@ class Usage(BaseModel):
 
     def plus(self, other: "Usage") -> "Usage":
         prices = [dollars for dollars in (self.dollars, other.dollars) if dollars is not None]
-        requests, tokens = self.requests + other.requests, self.tokens + other.tokens
+        requests = self.requests + other.requests
+        tokens = self.tokens + other.tokens
         return Usage(requests=requests, tokens=tokens, dollars=sum(prices) if prices else None)
 
 
@@ -64,20 +72,33 @@ class Options(BaseModel):
 
     @classmethod
     def of(cls, job: Job, given: dict[str, Any]) -> "Options":
-        """A score can show no stricter level than `quality`."""
+        """Return the options for a new run.
+
+        A scored job allows `quality` by default, since a score can show no stricter level.
+        """
         return cls.model_validate(({"allow": "quality"} if job.metric else {}) | given)
 
     def with_notes(self, notes: list[str]) -> "Options":
-        """They reach the models as instructions do."""
-        return self.model_copy(update={"restrictions": self.restrictions.joined(Restrictions(instructions=notes))})
+        """Return a copy with the user's notes added to the instructions that models are shown."""
+        return self.model_copy(
+            update={"restrictions": self.restrictions.joined(Restrictions(instructions=notes))}
+        )
 
     def narrowed(self) -> "Options":
-        """No flag loosens what an instruction has set."""
-        own = self.restrictions.joined(Restrictions(memory_cap_bytes=self.memory_cap_bytes, allow=self.allow))
-        return self.model_copy(update={"allow": own.allow, "memory_cap_bytes": own.memory_cap_bytes})
+        """Return a copy with the stricter level and memory cap of the flags and the restrictions.
+
+        So no flag loosens what an instruction has set.
+        """
+        own = self.restrictions.joined(
+            Restrictions(memory_cap_bytes=self.memory_cap_bytes, allow=self.allow)
+        )
+        return self.model_copy(
+            update={"allow": own.allow, "memory_cap_bytes": own.memory_cap_bytes}
+        )
 
     @property
     def terms(self) -> str:
+        """The memory cap, level and waivers that trials are judged under, as one string."""
         return " ".join(map(str, [self.memory_cap_bytes, self.allow, *sorted(self.waived)]))
 
 
@@ -100,7 +121,7 @@ class Offer(BaseModel):
     detail: str = ""
     review: str = ""
     repairs: str | None = None
-    """The patch that failed before it."""
+    """The name of the failed patch that this one repairs."""
 
     def as_json(self) -> dict[str, object]:
         described = self.patch.model_dump(include={"name", "title", "author", "reason"})
@@ -122,7 +143,10 @@ class Cost(BaseModel):
     seconds: float
     failed: bool = False
     devices: int = 0
-    """This machine's accelerators that it kept busy. A Slurm allocation is booked whole, as a holding."""
+    """The number of this machine's accelerators that the launch kept busy.
+
+    A Slurm allocation is instead counted whole, as a `Holding`.
+    """
 
 
 class Trial(BaseModel):
@@ -130,7 +154,7 @@ class Trial(BaseModel):
     settings: Choice
     status: Literal["kept", "no_gain", "different", "unproven", "failed", "void"]
     speedup: float | None = None
-    """From one short pair: good for choosing, not for claiming."""
+    """The speedup in short measurements: good enough for choosing, but not for reporting."""
     peak_bytes: int | None = None
     seconds: float = 0.0
     detail: str = ""
@@ -138,20 +162,23 @@ class Trial(BaseModel):
     """Why the search chose it."""
     fate: Fate = "ran"
     cause: str | None = None
-    """Of a crash, as `outpace triage` names it."""
+    """The cause of a crash, as `outpace triage` names it."""
     needed_bytes: int | None = None
     terms: str = ""
     """The cap, level and waivers that it was judged under."""
     verified: bool = False
-    """Its numbers were compared with the baseline's, by its light fingerprints or by an audit."""
+    """Whether its numbers were compared with the baseline's, by sampled values or by an audit."""
     output: str = ""
     """The end of what a crashed job printed."""
     score: float | None = None
-    """With a score as the objective, `speedup` is only its stand-in for the search."""
+    """The score, where that is the objective. `speedup` then only stands in for it."""
     place: str = ""
     """The nodes or GPUs, where those were not simply this machine's."""
     without_effect: dict[str, str] = {}
     """The changes that did not reach the job or never ran, each with a sentence that says so."""
+    failed_checks: list[str] = []
+    speedups: list[float] = []
+    """Each short measurement. `speedup` is their geometric mean."""
 
     @property
     def label(self) -> str:
@@ -173,7 +200,10 @@ class Change(BaseModel):
     before: Value | None = None
     after: Value | None = None
     gain: float | None = None
-    """The speed model's estimate of its speedup with the other changes in place, and a 95% interval."""
+    """Its speedup with the other changes in place, as the search estimates it.
+
+    `gain_low` and `gain_high` give a 95% interval.
+    """
     gain_low: float | None = None
     gain_high: float | None = None
     title: str = ""
@@ -186,7 +216,7 @@ class Change(BaseModel):
 
 
 class Measurement(BaseModel):
-    """Each pair of numbers is the baseline's and the candidate's."""
+    """The figures of a confirmation. Each pair holds the baseline's, then the candidate's."""
 
     pair_speedups: list[float]
     window_updates: int
@@ -202,7 +232,7 @@ class Measurement(BaseModel):
     phase_shares: tuple[dict[str, float], dict[str, float]]
     break_even_updates: int | None = None
     unit: str = "an update"
-    """What `update_seconds` are of."""
+    """What `update_seconds` is the time of."""
     rows: list[tuple[str, str, str]] = []
     """For work that has no updates: a figure's name, and its value before and after."""
 
@@ -215,7 +245,12 @@ class Measurement(BaseModel):
         peak_bytes: tuple[int, int],
         rows: list[tuple[str, str, str]],
     ) -> "Measurement":
-        empty = {"window_updates": 0, "interleaved": False, "startup_seconds": (0, 0), "phase_shares": ({}, {})}
+        empty = {
+            "window_updates": 0,
+            "interleaved": False,
+            "startup_seconds": (0, 0),
+            "phase_shares": ({}, {}),
+        }
         known = {"pair_speedups": speedups, "update_seconds": seconds, "peak_bytes": peak_bytes}
         return cls.model_validate({**empty, **known, "unit": unit, "rows": rows})
 
@@ -238,6 +273,12 @@ class Outcome(BaseModel):
     notes: list[str] = []
     complete: bool = True
     """False when the time ran out, so that `--resume` has more to do."""
+
+    @property
+    def exit_code(self) -> int:
+        if self.result in ("different", "failed") or self.speed == "slower":
+            return 1
+        return 3 if self.result == "unproven" else 0
 
     @property
     def choice(self) -> Choice:

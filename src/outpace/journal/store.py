@@ -1,4 +1,4 @@
-"""The journal: runs, and under each an ordered set of named JSON records. It knows nothing of what they hold."""
+"""The journal's SQLite file: runs, and under each the JSON records of its tables, in order."""
 
 import contextlib
 import fcntl
@@ -9,17 +9,18 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from pydantic import BaseModel
-
+from outpace import debug_log
 from outpace.errors import OutpaceError
+from outpace.journal.tables import SETUP, Model, Table
 
 FORMAT = 1
 STATE = ".outpace"
 _SCHEMA = f"""
 BEGIN;
-CREATE TABLE IF NOT EXISTS runs (id INTEGER PRIMARY KEY, kind TEXT NOT NULL, started_at REAL NOT NULL);
+CREATE TABLE IF NOT EXISTS runs (id INTEGER PRIMARY KEY, kind TEXT NOT NULL, \
+started_at REAL NOT NULL);
 CREATE TABLE IF NOT EXISTS records (
     position INTEGER PRIMARY KEY,
     run INTEGER NOT NULL REFERENCES runs,
@@ -32,7 +33,6 @@ CREATE TABLE IF NOT EXISTS records (
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-Model = TypeVar("Model", bound=BaseModel)
 
 
 class DamagedRecord(OutpaceError):
@@ -49,49 +49,63 @@ class Run:
     id: int
     started_at: float
 
-    def put(self, name: str, record: BaseModel, key: str = "") -> None:
+    def put(self, table: Table[Model], record: Model, key: str = "") -> None:
+        """Store the record. One that replaces another keeps that one's position."""
         body = record.model_dump_json().encode()
         self._database.execute(
             "INSERT INTO records (run, name, key, sha256, body) VALUES (?, ?, ?, ?, ?) "
-            "ON CONFLICT (run, name, key) DO UPDATE SET sha256 = excluded.sha256, body = excluded.body",
-            (self.id, name, key, hashlib.sha256(body).hexdigest(), zlib.compress(body, 1)),
+            "ON CONFLICT (run, name, key) "
+            "DO UPDATE SET sha256 = excluded.sha256, body = excluded.body",
+            (self.id, table.name, key, hashlib.sha256(body).hexdigest(), zlib.compress(body, 1)),
         )
 
-    def add(self, name: str, record: BaseModel) -> None:
+    def add(self, table: Table[Model], record: Model) -> None:
+        """Store the record under the table's next number."""
         query = "SELECT count(*) FROM records WHERE run = ? AND name = ?"
-        (count,) = self._database.execute(query, (self.id, name)).fetchone()
-        self.put(name, record, key=str(count + 1))
+        (count,) = self._database.execute(query, (self.id, table.name)).fetchone()
+        self.put(table, record, key=str(count + 1))
 
-    def get(self, name: str, kind: type[Model], key: str = "") -> Model | None:
-        body = self.body(name, key)
-        return None if body is None else kind.model_validate_json(body)
+    def get(self, table: Table[Model], key: str = "") -> Model | None:
+        query = "SELECT sha256, body FROM records WHERE run = ? AND name = ? AND key = ?"
+        row = self._database.execute(query, (self.id, table.name, key)).fetchone()
+        if row is None:
+            return None
+        return table.model.model_validate_json(_unpacked(table.name, key, *row))
 
-    def require(self, name: str, kind: type[Model], key: str = "") -> Model:
-        record = self.get(name, kind, key)
+    def require(self, table: Table[Model], key: str = "") -> Model:
+        record = self.get(table, key)
         if record is None:
-            raise DamagedRecord(name, key)
+            raise DamagedRecord(table.name, key)
         return record
 
-    def all(self, name: str, kind: type[Model]) -> list[Model]:
+    def all(self, table: Table[Model]) -> list[Model]:
         query = "SELECT key, sha256, body FROM records WHERE run = ? AND name = ? ORDER BY position"
-        rows = self._database.execute(query, (self.id, name)).fetchall()
-        return [kind.model_validate_json(_unpacked(name, *row)) for row in rows]
+        rows = self._database.execute(query, (self.id, table.name)).fetchall()
+        return [table.model.model_validate_json(_unpacked(table.name, *row)) for row in rows]
 
-    def keys(self, name: str) -> list[str]:
+    def keys(self, table: Table[Any]) -> list[str]:
         query = "SELECT key FROM records WHERE run = ? AND name = ? ORDER BY position"
-        return [key for (key,) in self._database.execute(query, (self.id, name))]
+        return [key for (key,) in self._database.execute(query, (self.id, table.name))]
 
-    def index(self) -> list[tuple[str, str]]:
-        return list(self._database.execute("SELECT name, key FROM records WHERE run = ? ORDER BY position", (self.id,)))
+    def has(self, table: Table[Any]) -> bool:
+        return bool(self.keys(table))
 
-    def digest(self, name: str, key: str) -> str | None:
+    def digest(self, table: Table[Any], key: str) -> str | None:
+        """Return the SHA-256 that the record was stored with, or None if there is no record."""
         query = "SELECT sha256 FROM records WHERE run = ? AND name = ? AND key = ?"
-        return next((digest for (digest,) in self._database.execute(query, (self.id, name, key))), None)
+        row = self._database.execute(query, (self.id, table.name, key)).fetchone()
+        return row[0] if row else None
 
-    def body(self, name: str, key: str) -> bytes | None:
-        query = "SELECT sha256, body FROM records WHERE run = ? AND name = ? AND key = ?"
-        row = self._database.execute(query, (self.id, name, key)).fetchone()
-        return None if row is None else _unpacked(name, key, *row)
+    def damaged(self) -> list[DamagedRecord]:
+        """Return an error for each record that does not match its hash."""
+        query = "SELECT name, key, sha256, body FROM records WHERE run = ? ORDER BY position"
+        errors = []
+        for row in self._database.execute(query, (self.id,)):
+            try:
+                _unpacked(*row)
+            except DamagedRecord as error:
+                errors.append(error)
+        return errors
 
 
 def _unpacked(name: str, key: str, digest: str, packed: bytes) -> bytes:
@@ -107,25 +121,27 @@ class Journal:
 
     def start(self, kind: str) -> Run:
         now = time.time()
-        cursor = self._database.execute("INSERT INTO runs (kind, started_at) VALUES (?, ?)", (kind, now))
+        cursor = self._database.execute(
+            "INSERT INTO runs (kind, started_at) VALUES (?, ?)", (kind, now)
+        )
         return Run(self._database, cursor.lastrowid or 0, now)
 
-    def latest(self, kind: str | None = None, holding: str = "setup") -> Run | None:
-        """The newest run that has a record of that name."""
+    def latest(self, kind: str | None = None, holding: Table[Any] = SETUP) -> Run | None:
+        """Return the newest run that has a record in that table."""
         return next(iter(self.runs(kind, holding)), None)
 
-    def runs(self, kind: str | None = None, holding: str = "setup") -> list[Run]:
-        """Newest first."""
+    def runs(self, kind: str | None = None, holding: Table[Any] = SETUP) -> list[Run]:
+        """Return the runs that have a record in that table, newest first."""
         rows = self._database.execute(
             "SELECT id, started_at FROM runs WHERE kind = coalesce(?, kind) "
             "AND EXISTS (SELECT 1 FROM records WHERE run = runs.id AND name = ?) ORDER BY id DESC",
-            (kind, holding),
+            (kind, holding.name),
         )
         return [Run(self._database, *row) for row in rows.fetchall()]
 
 
 def is_busy(project: Path) -> bool:
-    """Whether an Outpace is working in the folder."""
+    """Return whether an Outpace command is working in the folder."""
     try:
         with (project / STATE / "lock").open() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -136,12 +152,16 @@ def is_busy(project: Path) -> bool:
 
 @contextlib.contextmanager
 def open_journal(project: Path, exclusive: bool) -> Iterator[Journal]:
-    """Whoever measures or applies holds the folder exclusively. Readers create nothing."""
+    """Open the project's journal.
+
+    A command that measures or applies holds the folder exclusively. A reader creates no file.
+    """
     state = project / STATE
     path = state / "journal.sqlite"
     with contextlib.ExitStack() as stack:
         if exclusive:
             stack.enter_context(_locked(state))
+            stack.enter_context(debug_log.written_to(state))
         try:
             # Trials run side by side on threads, and each statement stands alone.
             name = path if exclusive or path.exists() else ":memory:"
@@ -152,7 +172,8 @@ def open_journal(project: Path, exclusive: bool) -> Iterator[Journal]:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
                 raise OutpaceError(
-                    f"The journal has format {version}, and this Outpace reads up to {FORMAT}.", "Upgrade Outpace."
+                    f"The journal has format {version}, and this Outpace reads up to {FORMAT}.",
+                    "Upgrade Outpace.",
                 )
             if version == 0:
                 database.executescript(_SCHEMA)
@@ -160,7 +181,8 @@ def open_journal(project: Path, exclusive: bool) -> Iterator[Journal]:
         except sqlite3.DatabaseError as error:
             raise OutpaceError(
                 f"The journal {STATE}/{path.name} cannot be used: {error}.",
-                "Make room if the disk is full, and go on with --resume. Otherwise move the file away to start afresh.",
+                "Make room if the disk is full, and go on with --resume. "
+                "Otherwise move the file away to start afresh.",
             ) from None
 
 
@@ -181,5 +203,7 @@ def _locked(state: Path) -> Iterator[None]:
                 break
             time.sleep(0.05)
         else:
-            raise OutpaceError("Another Outpace is working in this folder.", "Wait for it, or stop it.")
+            raise OutpaceError(
+                "Another Outpace is working in this folder.", "Wait for it, or stop it."
+            )
         yield

@@ -1,1 +1,1 @@
-"""Private. Who writes code patches, and what a patch must pass before and after it runs."""
+"""Private. The authors of code patches, and the checks on a patch before and after it runs."""

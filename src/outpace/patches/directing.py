@@ -12,18 +12,25 @@ _MOST_HYPOTHESES = 4
 
 @dataclass(frozen=True)
 class Idea:
+    """A direction that the director proposes."""
+
     title: str
     start: str
+    """The version to start from, as the model wrote it: `best`, `original` or a number."""
     hypotheses: list[str]
 
 
 def propose(author: Author, texts: Texts, history: str, most: int) -> list[Idea]:
-    """Raises NoAnswer."""
+    """Ask the model for up to `most` new directions. Raises NoAnswer."""
     prompt = prompts.render("direct", **author.briefing(texts), history=history, most=most)
     text = author.model.ask(prompt).text[: replies.MOST_CHARACTERS]
     ideas = []
     for part in re.split(r"(?im)^(?=[#*\-\d.) ]*DIRECTION\**:)", text)[1:]:
-        hypotheses = [found for line in part.splitlines() if (found := replies.field(line, "hypothesis"))]
+        hypotheses = [
+            found for line in part.splitlines() if (found := replies.field(line, "hypothesis"))
+        ]
         if (title := replies.field(part, "direction")[:100]) and title != "a few words":
-            ideas.append(Idea(title, replies.field(part, "start").lower(), hypotheses[:_MOST_HYPOTHESES]))
+            ideas.append(
+                Idea(title, replies.field(part, "start").lower(), hypotheses[:_MOST_HYPOTHESES])
+            )
     return ideas[:most]

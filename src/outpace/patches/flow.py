@@ -1,4 +1,4 @@
-"""Follows local names through the statements of one block, so that several can become one."""
+"""Follows local names through the statements of one block, so that several can be merged."""
 
 import functools
 import math
@@ -13,6 +13,8 @@ Use = tuple[Expression, int]
 
 
 def reads(source: Source, node: cst.CSTNode) -> list[cst.Name]:
+    """Return the names that are read inside the node."""
+
     def is_read(name: cst.Name) -> bool:
         parent = source.parent(name)
         if isinstance(parent, cst.Attribute | cst.Arg):
@@ -24,14 +26,21 @@ def reads(source: Source, node: cst.CSTNode) -> list[cst.Name]:
 
 @functools.lru_cache(maxsize=1 << 14)
 def writes(statement: cst.CSTNode) -> frozenset[str]:
-    """The names that it may bind or change in place."""
+    """Return the names that the statement may bind or change in place."""
     targets: list[cst.CSTNode] = []
     for node in walk(statement):
-        if isinstance(node, cst.AssignTarget | cst.AugAssign | cst.AnnAssign | cst.For | cst.NamedExpr | cst.Del):
+        if isinstance(
+            node,
+            cst.AssignTarget | cst.AugAssign | cst.AnnAssign | cst.For | cst.NamedExpr | cst.Del,
+        ):
             targets.append(node.target)
         elif isinstance(node, cst.AsName):
             targets.append(node.name)
-        elif isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) and node.func.attr.value[-1] == "_":
+        elif (
+            isinstance(node, cst.Call)
+            and isinstance(node.func, cst.Attribute)
+            and node.func.attr.value[-1] == "_"
+        ):
             targets.append(node.func.value)
     return frozenset(name for target in targets for name in _roots(target))
 
@@ -45,15 +54,23 @@ def _roots(target: cst.CSTNode) -> list[str]:
 
 
 def only(statement: cst.CSTNode) -> cst.CSTNode | None:
-    """The one small statement on a line."""
-    if isinstance(statement, cst.SimpleStatementLine | cst.SimpleStatementSuite) and len(statement.body) == 1:
+    """Return the small statement of a line that has exactly one, or else None."""
+    if (
+        isinstance(statement, cst.SimpleStatementLine | cst.SimpleStatementSuite)
+        and len(statement.body) == 1
+    ):
         return statement.body[0]
     return None
 
 
 def assignment(statement: cst.CSTNode) -> tuple[str, Expression] | None:
+    """Return the name and the value of a line that is just `name = value`, or else None."""
     small = only(statement)
-    if isinstance(small, cst.Assign) and len(small.targets) == 1 and isinstance(small.targets[0].target, cst.Name):
+    if (
+        isinstance(small, cst.Assign)
+        and len(small.targets) == 1
+        and isinstance(small.targets[0].target, cst.Name)
+    ):
         return small.targets[0].target.value, small.value
     if isinstance(small, cst.AnnAssign) and isinstance(small.target, cst.Name) and small.value:
         return small.target.value, small.value
@@ -61,11 +78,17 @@ def assignment(statement: cst.CSTNode) -> tuple[str, Expression] | None:
 
 
 class Flow:
+    """The statements of one block, and the names that each of them writes."""
+
     def __init__(self, source: Source, node: cst.CSTNode) -> None:
-        """Of the block in which `node` stands. `index` is its statement's."""
+        """Read the block that holds `node`. `self.index` is the index of the node's statement."""
         self.source = source
         chain = [node, *source.ancestors(node)]
-        depth = next(i for i, outer in enumerate(chain) if i and isinstance(outer, cst.IndentedBlock | cst.Module))
+        depth = next(
+            i
+            for i, outer in enumerate(chain)
+            if i and isinstance(outer, cst.IndentedBlock | cst.Module)
+        )
         self.block = chain[depth]
         assert isinstance(self.block, cst.IndentedBlock | cst.Module)
         self.statements: list[cst.CSTNode] = list(self.block.body)
@@ -73,40 +96,68 @@ class Flow:
         self._writes = [writes(statement) for statement in self.statements]
 
     def definition(self, name: str, before: int) -> int | None:
-        return next((index for index in reversed(range(before)) if name in self._writes[index]), None)
+        """Return the index of the last statement before `before` that writes the name."""
+        return next(
+            (index for index in reversed(range(before)) if name in self._writes[index]), None
+        )
 
     def value(self, node: cst.CSTNode, at: int) -> Use | None:
-        """What a name was plainly given, and where."""
+        """Return the value and the index of the plain assignment that a name last had, if any."""
         index = self.definition(node.value, at) if isinstance(node, cst.Name) else None
         found = None if index is None else assignment(self.statements[index])
-        return (found[1], index) if found and index is not None and found[0] == dotted(node) else None
+        if found and index is not None and found[0] == dotted(node):
+            return found[1], index
+        return None
 
-    def is_unchanged(self, node: cst.CSTNode, start: int, end: int, ignoring: Collection[int] = ()) -> bool:
-        """No statement from `start` up to `end` changes what it reads."""
+    def is_unchanged(
+        self, node: cst.CSTNode, start: int, end: int, ignoring: Collection[int] = ()
+    ) -> bool:
+        """Return whether no statement from `start` up to `end` changes what the node reads."""
         names = {dotted(inner) for inner in walk(node)} - {""}
-        return not any(self._writes[index] & names for index in range(start, end) if index not in ignoring)
+        return not any(
+            self._writes[index] & names for index in range(start, end) if index not in ignoring
+        )
 
-    def can_merge(self, dropped: Collection[int], replaced: cst.CSTNode, kept: Iterable[Use]) -> bool:
-        """Whether those statements can go, once `replaced` is written in terms of the `kept` expressions."""
+    def can_merge(
+        self, dropped: Collection[int], replaced: cst.CSTNode, kept: Iterable[Use]
+    ) -> bool:
+        """Return whether the `dropped` statements can be removed.
+
+        This assumes that `replaced` is rewritten in terms of the `kept` expressions.
+        """
         for node, at in kept:
             needs = {self.definition(name.value, at) for name in reads(self.source, node)}
             if needs & set(dropped) or not self.is_unchanged(node, at, self.index, dropped):
                 return False
-        gone = {inner for node in (replaced, *(self.statements[i] for i in dropped)) for inner in walk(node)}
-        return all(set(self._readers(name, index)) <= gone for index in dropped for name in self._writes[index])
+        gone = {
+            inner
+            for node in (replaced, *(self.statements[i] for i in dropped))
+            for inner in walk(node)
+        }
+        return all(
+            set(self._readers(name, index)) <= gone
+            for index in dropped
+            for name in self._writes[index]
+        )
 
     def _readers(self, name: str, index: int) -> list[cst.Name]:
-        """All that may see the value which that statement gives to the name."""
+        """Return every read that may see the value which statement `index` gives to the name."""
         found = []
         for statement in self.statements[index + 1 :]:
             found += [read for read in reads(self.source, statement) if read.value == name]
-            if (assignment(statement) or ("",))[0] == name or isinstance(only(statement), cst.Return):
+            assigned = assignment(statement)
+            is_rebound = assigned is not None and assigned[0] == name
+            if is_rebound or isinstance(only(statement), cst.Return):
                 return found
-        source, own = self.source, self.statements[index]
+        source = self.source
+        own = self.statements[index]
         outside = [read for read in reads(source, source.scope(self.block)) if read.value == name]
-        found += [read for read in outside if source.span(read)[0] >= source.span(self.statements[-1])[1]]
-        # In a loop, the next round sees it until the name is first given again.
+        found += [
+            read for read in outside if source.span(read)[0] >= source.span(self.statements[-1])[1]
+        ]
+        # In a loop, the next iteration sees the value until the name is first assigned again.
         loops = [outer for outer in source.ancestors(own) if isinstance(outer, cst.For | cst.While)]
         first = next(statement for statement in self.statements if name in writes(statement))
-        start, end = source.span(loops[-1])[0] if loops else math.inf, source.span(first)[1]
+        start = source.span(loops[-1])[0] if loops else math.inf
+        end = source.span(first)[1]
         return found + [read for read in outside if start <= source.span(read)[0] < end]

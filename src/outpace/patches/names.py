@@ -11,10 +11,10 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def newly_undefined(before: str, after: str) -> set[str]:
-    """Return the names that the changed text reads before they are defined, more often than the old text does.
+    """Return the names that are read before they are defined more often in `after` than `before`.
 
     A name that only a function sets, through `global`, is not defined for the module's own lines.
-    Syntax newer than this Python gives no answer.
+    For syntax newer than this Python, the result is empty.
     """
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -28,13 +28,17 @@ def newly_undefined(before: str, after: str) -> set[str]:
 
 
 def _undefined_reads(module: ast.Module) -> Counter[str]:
-    set_by_functions = {name for node in ast.walk(module) if isinstance(node, ast.Global) for name in node.names}
+    set_by_functions = {
+        name for node in ast.walk(module) if isinstance(node, ast.Global) for name in node.names
+    }
     return Counter(_undefined(module, set(vars(builtins)), set_by_functions))
 
 
 def _undefined(scope: ast.AST, outer: set[str], set_by_functions: set[str]) -> Iterator[str]:
     nodes = list(_own_nodes(scope))
-    declared = {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+    declared = {
+        name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names
+    }
     first_lines: dict[str, int] = {}
     for name, line in filter(None, map(_definition, nodes)):
         first_lines[name] = min(line, first_lines.get(name, line))
@@ -46,12 +50,16 @@ def _undefined(scope: ast.AST, outer: set[str], set_by_functions: set[str]) -> I
             if first is None or (first > node.lineno and not isinstance(scope, _COMPREHENSIONS)):
                 yield node.id
         elif isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)):
-            own = set() if isinstance(scope, ast.ClassDef) and isinstance(node, _FUNCTIONS) else set(first_lines)
+            is_method = isinstance(scope, ast.ClassDef) and isinstance(node, _FUNCTIONS)
+            own = set() if is_method else set(first_lines)
             yield from _undefined(node, outer | own | set_by_functions, set_by_functions)
 
 
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    """Yield the nodes that run in this scope: of an inner scope, only its own node and its decorators."""
+    """Yield the nodes that run in this scope.
+
+    Of an inner scope, these are only its own node and its decorators.
+    """
     decorators = getattr(scope, "decorator_list", [])
     pending = [node for node in ast.iter_child_nodes(scope) if node not in decorators]
     while pending:
@@ -68,6 +76,9 @@ def _definition(node: ast.AST) -> tuple[str, int] | None:
         return node.arg, 0
     if isinstance(node, ast.alias):
         return node.asname or node.name.partition(".")[0], node.lineno
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.ExceptHandler) and node.name:
+    if (
+        isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.ExceptHandler)
+        and node.name
+    ):
         return node.name, node.lineno
     return None

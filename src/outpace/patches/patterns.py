@@ -1,4 +1,4 @@
-"""The knowledge base: short patterns of optimisation, built in or learnt. Each learnt one is a YAML file."""
+"""Short patterns of optimisation for prompts, built in or learnt. A learnt one is a YAML file."""
 
 import io
 import math
@@ -21,7 +21,9 @@ from outpace.nesting import load_yaml
 from outpace.patches import prompts, replies
 from outpace.patches.models.model import Model
 
-_MOST_IN_A_PROMPT, _MOST_BYTES, _DISTILLED_CHARACTERS = 6, 1 << 16, 24_000
+_MOST_IN_A_PROMPT = 6
+_MOST_BYTES = 1 << 16
+_DISTILLED_CHARACTERS = 24_000
 
 
 class Pattern(BaseModel, extra="forbid"):
@@ -31,7 +33,7 @@ class Pattern(BaseModel, extra="forbid"):
     how: str
     check: str
     signs: list[str] = []
-    """Words in code, or kinds of finding, that suggest it."""
+    """The words in code, or the kinds of finding, that suggest this pattern."""
     origin: str = "built in"
 
     @property
@@ -44,9 +46,13 @@ def folder() -> Path:
 
 
 def known() -> tuple[list[Pattern], list[str]]:
-    """All patterns, and why some files could not be read. A learnt one replaces a built-in one of its name."""
+    """Return all patterns, and a message for each file that could not be read.
+
+    A learnt pattern replaces a built-in one of the same name.
+    """
     text = resources.files("outpace.patches").joinpath("patterns.yaml").read_text(encoding="utf-8")
-    found, problems = [Pattern(**entry) for entry in YAML(typ="safe", pure=True).load(text)], []
+    found = [Pattern(**entry) for entry in YAML(typ="safe", pure=True).load(text)]
+    problems = []
     for path in sorted(folder().glob("*.yaml")):
         try:
             if path.stat().st_size > _MOST_BYTES:
@@ -55,21 +61,26 @@ def known() -> tuple[list[Pattern], list[str]]:
         except ValidationError as error:
             first = error.errors()[0]
             newer = first["loc"] == ("format",) and type(first["input"]) is int
-            problems.append(f"{path}: {'its format needs a newer Outpace' if newer else first['msg']} {first['loc']}")
+            message = "its format needs a newer Outpace" if newer else first["msg"]
+            problems.append(f"{path}: {message} {first['loc']}")
         except (OSError, YAMLError, ValueError) as error:
             problems.append(f"{path}: {' '.join(str(error).split())[:200]}")
     return list({pattern.key: pattern for pattern in found}.values()), problems
 
 
 def relevant(code: str, kinds: list[str]) -> list[Pattern]:
+    """Return the patterns whose signs best match the code and the kinds of finding, best first."""
+
     def fit(pattern: Pattern) -> float:
-        return sum(2 * (sign in kinds) + (sign in code) for sign in pattern.signs) / math.sqrt(len(pattern.signs) + 1)
+        score = sum(2 * (sign in kinds) + (sign in code) for sign in pattern.signs)
+        return score / math.sqrt(len(pattern.signs) + 1)
 
     return sorted(filter(fit, known()[0]), key=fit, reverse=True)[:_MOST_IN_A_PROMPT]
 
 
 def store(pattern: Pattern) -> None:
-    stream, path = io.StringIO(), folder() / f"{pattern.key}.yaml"
+    stream = io.StringIO()
+    path = folder() / f"{pattern.key}.yaml"
     YAML().dump(pattern.model_dump(), stream)
     partial = path.with_suffix(f".{os.getpid()}")
     try:
@@ -83,6 +94,7 @@ def store(pattern: Pattern) -> None:
 
 
 def forget(key: str) -> bool:
+    """Delete the learnt pattern with this key, and return whether there was one."""
     paths = [path for path in folder().glob("*.yaml") if path.stem == key]
     for path in paths:
         path.unlink()
@@ -90,22 +102,39 @@ def forget(key: str) -> bool:
 
 
 def from_its_author(patch: Patch, findings: list[Finding]) -> Iterator[Pattern]:
-    """Without a model to distil it, a patch that says why it is faster speaks for itself."""
+    """Yield a pattern made from the patch's own title and reason, if it gives a reason.
+
+    This stands in for `distil` when there is no model.
+    """
     if patch.reason:
         calls = re.findall(r"\b(?:torch|F|nn)\.[\w.]+", " ".join(edit.text for edit in patch.edits))
         signs = list(dict.fromkeys([*(finding.kind for finding in findings[:1]), *calls]))[:8]
-        when = f"The profile's first finding is {findings[0].kind}." if findings else "As its name says."
+        when = (
+            f"The profile's first finding is {findings[0].kind}."
+            if findings
+            else "As its name says."
+        )
         check = "Compare the gradients with the original's."
         yield Pattern(
-            name=patch.title, when=when, how=patch.reason, check=check, signs=signs, origin="a verified patch"
+            name=patch.title,
+            when=when,
+            how=patch.reason,
+            check=check,
+            signs=signs,
+            origin="a verified patch",
         )
 
 
 def distil(model: Model, text: str, origin: str, is_patch: bool) -> Iterator[Pattern]:
-    """Raises NoAnswer."""
-    answer = model.ask(prompts.render("distil", text=text[:_DISTILLED_CHARACTERS], is_patch=is_patch)).text
+    """Ask the model for up to three patterns in a text or a patch. Raises NoAnswer."""
+    prompt = prompts.render("distil", text=text[:_DISTILLED_CHARACTERS], is_patch=is_patch)
+    answer = model.ask(prompt).text
     for part in re.split(r"(?im)^(?=[#*\- ]*NAME\**:)", answer[: replies.MOST_CHARACTERS])[1:4]:
-        name, when, how, check, signs = (replies.field(part, key) for key in ("name", "when", "how", "check", "signs"))
+        name, when, how, check, signs = (
+            replies.field(part, key) for key in ("name", "when", "how", "check", "signs")
+        )
         if name and when and how and name != "a few words":
             words = re.findall(r"[A-Za-z_][\w.]{2,39}", signs)[:8]
-            yield Pattern(name=name[:80], when=when, how=how, check=check, signs=words, origin=origin)
+            yield Pattern(
+                name=name[:80], when=when, how=how, check=check, signs=words, origin=origin
+            )

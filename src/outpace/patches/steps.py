@@ -1,4 +1,7 @@
-"""Finds what in a file depends on how far training has come. The checks see only the first updates."""
+"""Finds the code in a file that depends on how far training has come.
+
+A patch may not change it, since the checks see only the first updates.
+"""
 
 import re
 from collections.abc import Iterator
@@ -13,47 +16,78 @@ _COUNTER = re.compile(
     r"(_(num|count|idx|index|no|done|seen|taken))?|batch_idx"
 )
 _ACCUMULATION = re.compile(r"[\w.]*(accum|micro|\bgas\b)\w*", re.IGNORECASE)
-_LOGGING = re.compile(r"(^|[._])(print|log(ger|ging)?|wandb|writer|tqdm|pbar|progress|set_postfix)(\d|[._]|$)")
+_LOGGING = re.compile(
+    r"(^|[._])(print|log(ger|ging)?|wandb|writer|tqdm|pbar|progress|set_postfix)(\d|[._]|$)"
+)
 _READING = re.compile(
-    r"(^|\.)(item|detach|float|int|round|str|len|sum|mean|format|join|cpu|tolist|stack|cat|get_last_lr|clear|zero_)$"
+    r"(^|\.)(item|detach|float|int|round|str|len|sum|mean|format|join|cpu|tolist|stack|cat"
+    r"|get_last_lr|clear|zero_)$"
 )
 _FORMULAS = (cst.BinaryOperation, cst.Comparison, cst.ComparisonTarget, cst.UnaryOperation)
-_ARITHMETIC = re.compile(r"(math\.|torch\.)?(min|max|int|float|abs|round|pow|sqrt|log|exp|cos|sin|divmod|bool|tensor)")
+_ARITHMETIC = re.compile(
+    r"(math\.|torch\.)?(min|max|int|float|abs|round|pow|sqrt|log|exp|cos|sin|divmod|bool|tensor)"
+)
 _TESTED = (cst.If, cst.IfExp, cst.While, cst.BooleanOperation)
 _Loop = cst.For | cst.While
 
 
 def dependence(source: Source) -> Iterator[str]:
-    """How long the training loops run, when they train, and each formula or test that reads a counter."""
+    """Yield the code that depends on the step number.
+
+    That is what decides how long the training loops run and when they train, and each formula or
+    test that reads a counter.
+    """
     training = _training_calls(source)
-    loops = [n for n in dict.fromkeys(o for call in training for o in source.ancestors(call)) if isinstance(n, _Loop)]
-    loops += [loop for loop in source.all(cst.For) if loop not in loops and "epoch" in source.code(loop.target)]
+    enclosing = dict.fromkeys(outer for call in training for outer in source.ancestors(call))
+    loops = [outer for outer in enclosing if isinstance(outer, _Loop)]
+    loops += [
+        loop
+        for loop in source.all(cst.For)
+        if loop not in loops and "epoch" in source.code(loop.target)
+    ]
     for loop in loops:
         yield from _length(source, loop)
     yield from {
-        _compact(source, call) for call in source.all(cst.Call) if source.meaning(call.func) == "itertools.islice"
+        _compact(source, call)
+        for call in source.all(cst.Call)
+        if source.meaning(call.func) == "itertools.islice"
     }
     guards = {
-        outer.test for call in training for outer in source.ancestors(call) if isinstance(outer, cst.If | cst.IfExp)
+        outer.test
+        for call in training
+        for outer in source.ancestors(call)
+        if isinstance(outer, cst.If | cst.IfExp)
     }
     yield from {_compact(source, test) for test in guards if not _ends_an_update(source, test)}
-    named_so = _counters(source)
-    counters = {scope: named_so - _local_constants(scope) for scope in (source.module, *source.all(cst.FunctionDef))}
+    counter_names = _counters(source)
+    counters = {
+        scope: counter_names - _local_constants(scope)
+        for scope in (source.module, *source.all(cst.FunctionDef))
+    }
     for node in source.nodes:
         name = dotted(node)
-        indexes = name and any(name == _index_of(loop) and loop in source.ancestors(node) for loop in loops)
-        stored = isinstance(node, cst.Subscript) and _COUNTER.fullmatch(source.code(node.slice[0]).strip("'\""))
+        indexes = name and any(
+            name == _index_of(loop) and loop in source.ancestors(node) for loop in loops
+        )
+        stored = isinstance(node, cst.Subscript) and _COUNTER.fullmatch(
+            source.code(node.slice[0]).strip("'\"")
+        )
         named = isinstance(node, cst.Attribute) and _COUNTER.fullmatch(node.attr.value)
         if indexes or stored or named or (name and name in counters[source.scope(node)]):
             yield from _use(source, node)
 
 
 def _training_calls(source: Source) -> list[cst.Call]:
-    """Those of `step` and `backward`, and of this file's functions that lead to one."""
-    names, calls = {"step", "backward"}, source.all(cst.Call)
+    """Return the calls of `step` and `backward`, and of this file's functions that lead to one."""
+    names = {"step", "backward"}
+    calls = source.all(cst.Call)
     while True:
         found = [call for call in calls if _last_name(call) in names]
-        callers = {function.name.value for call in found if (function := source.around(call, cst.FunctionDef))}
+        callers = {
+            function.name.value
+            for call in found
+            if (function := source.around(call, cst.FunctionDef))
+        }
         if callers <= names:
             return found
         names |= callers
@@ -64,6 +98,7 @@ def _last_name(call: cst.Call) -> str:
 
 
 def _length(source: Source, loop: _Loop) -> Iterator[str]:
+    """Yield the code that decides how long the loop runs: its header and its early exits."""
     header = loop.iter if isinstance(loop, cst.For) else loop.test
     if isinstance(loop, cst.While) or re.search(r"range|zip|\[", source.code(header)):
         yield _compact(source, header)
@@ -76,37 +111,54 @@ def _length(source: Source, loop: _Loop) -> Iterator[str]:
 def _index_of(loop: _Loop) -> str:
     if isinstance(loop, cst.For) and isinstance(loop.iter, cst.Call):
         first = loop.target.elements[0].value if isinstance(loop.target, cst.Tuple) else loop.target
-        return dotted(first) if re.search(r"(range|enumerate|count)$", dotted(loop.iter.func)) else ""
+        if re.search(r"(range|enumerate|count)$", dotted(loop.iter.func)):
+            return dotted(first)
     return ""
 
 
 def _counters(source: Source) -> set[str]:
-    """Whatever goes up by one, and what is named like a counter and may change."""
+    """Return the names that go up by one, and those that look like a counter and may change."""
     names = {dotted(node.target) for node in source.all(cst.AugAssign) if number(node.value) == 1}
     for node in source.all(cst.Assign):
-        value, target = node.value, dotted(node.targets[0].target)
+        value = node.value
+        target = dotted(node.targets[0].target)
         if isinstance(value, cst.BinaryOperation) and number(value.right) == 1:
             names |= {target} if target.rpartition(".")[2] in source.code(value.left) else set()
     changing = {parameter.name.value for parameter in source.all(cst.Param)}
     changing |= {dotted(node.target) for node in source.all(cst.AugAssign)}
-    changing |= {name.value for loop in source.all(cst.For) for name in within(loop.target, cst.Name)}
+    changing |= {
+        name.value for loop in source.all(cst.For) for name in within(loop.target, cst.Name)
+    }
     return (names | set(filter(_COUNTER.fullmatch, changing))) - {""}
 
 
 def _local_constants(scope: cst.CSTNode) -> set[str]:
-    """A function's own names that are given a number and nothing else."""
-    if not isinstance(scope, cst.FunctionDef) or any(isinstance(n, cst.Global | cst.Nonlocal) for n in walk(scope)):
+    """Return a function's local names that are assigned a number and nothing else."""
+    if not isinstance(scope, cst.FunctionDef) or any(
+        isinstance(n, cst.Global | cst.Nonlocal) for n in walk(scope)
+    ):
         return set()
-    fixed = {s: given[0] for s in scope.body.body if (given := assignment(s)) and number(given[1]) is not None}
-    return set(fixed.values()) - {name for s in scope.body.body if s not in fixed for name in writes(s)}
+    fixed = {
+        s: given[0]
+        for s in scope.body.body
+        if (given := assignment(s)) and number(given[1]) is not None
+    }
+    return set(fixed.values()) - {
+        name for s in scope.body.body if s not in fixed for name in writes(s)
+    }
 
 
 def _use(source: Source, counter: cst.CSTNode) -> Iterator[str]:
+    """Yield the whole formula, test or copy that reads the counter, unless it is harmless."""
     formula = counter
     while True:
         parent = source.parent(formula)
         call = source.parent(parent)
-        if isinstance(parent, cst.Arg) and isinstance(call, cst.Call) and _ARITHMETIC.fullmatch(dotted(call.func)):
+        if (
+            isinstance(parent, cst.Arg)
+            and isinstance(call, cst.Call)
+            and _ARITHMETIC.fullmatch(dotted(call.func))
+        ):
             formula = call
         elif isinstance(parent, _FORMULAS):
             formula = parent
@@ -120,7 +172,10 @@ def _use(source: Source, counter: cst.CSTNode) -> Iterator[str]:
 
 
 def _ends_an_update(source: Source, formula: cst.CSTNode) -> bool:
-    """As in `(i + 1) % accumulation == 0` and `micro_step < accumulation - 1`."""
+    """Return whether the formula tests for the last micro-batch of an update.
+
+    Examples are `(i + 1) % accumulation == 0` and `micro_step < accumulation - 1`.
+    """
     shape = re.sub(r"[ ()]|[+-] ?1\b", "", _ACCUMULATION.sub("A", source.code(formula)))
     return bool(re.fullmatch(r"([\w.]+%A([=!]=[0A])?|\w+[=!]=A|A[<>]=?A)", shape))
 
@@ -130,29 +185,46 @@ def _is_for_logging(source: Source, formula: cst.CSTNode) -> bool:
         if isinstance(outer, cst.Call) and _LOGGING.search(dotted(outer.func)):
             return True
         if isinstance(outer, cst.If):
-            return formula in walk(outer.test) and outer.orelse is None and _only_logs(source, outer)
+            return (
+                formula in walk(outer.test) and outer.orelse is None and _only_logs(source, outer)
+            )
     return False
 
 
 def _only_logs(source: Source, guard: cst.If) -> bool:
-    """It may also set back to nothing a running total that it has logged."""
+    """Return whether the body only logs. It may also reset a running total that it has logged."""
     names = [dotted(c.func) or source.code(c.func) for c in within(guard.body, cst.Call)]
-    inside, logged = set(walk(guard)), {name.value for name in reads(source, guard.body)}
+    inside = set(walk(guard))
+    logged = {name.value for name in reads(source, guard.body)}
     written = {
         name
         for statement in guard.body.body
         for name in writes(statement)
-        if not (name in logged and re.search(r"loss|total|running|sum", name) and _empties(source, statement))
+        if not (
+            name in logged
+            and re.search(r"loss|total|running|sum", name)
+            and _resets(source, statement)
+        )
     }
-    escapes = any(name.value in written and name not in inside for name in reads(source, source.scope(guard)))
-    jumps = any(isinstance(node, cst.Break | cst.Continue | cst.Return | cst.Raise) for node in inside)
+    escapes = any(
+        name.value in written and name not in inside for name in reads(source, source.scope(guard))
+    )
+    jumps = any(
+        isinstance(node, cst.Break | cst.Continue | cst.Return | cst.Raise) for node in inside
+    )
     local = all(name.isidentifier() for name in written)
-    return local and not (escapes or jumps) and all(_LOGGING.search(name) or _READING.search(name) for name in names)
+    return (
+        local
+        and not (escapes or jumps)
+        and all(_LOGGING.search(name) or _READING.search(name) for name in names)
+    )
 
 
-def _empties(source: Source, statement: cst.CSTNode) -> bool:
+def _resets(source: Source, statement: cst.CSTNode) -> bool:
     given = assignment(statement)
-    return source.code(given[1]) in ("0", "0.0", "[]") if given else ".zero_()" in source.code(statement)
+    if given:
+        return source.code(given[1]) in ("0", "0.0", "[]")
+    return ".zero_()" in source.code(statement)
 
 
 def _compact(source: Source, node: cst.CSTNode) -> str:

@@ -1,1 +1,4 @@
-"""Private. Runs inside the user's process, on Python 3.9+ with only the standard library and their torch."""
+"""Private. Runs inside the job's process.
+
+It needs only Python 3.9+, the standard library and the job's own torch.
+"""

@@ -1,4 +1,7 @@
-"""Starts the probe in a new interpreter. Nothing here imports torch: the job does that when it wants to."""
+"""Starts the probe in a new interpreter.
+
+Nothing here imports torch: the job does that when it wants to.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +11,17 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from . import (
-    channel,
-    counting,
-    divert,
-    imports,
-    memory_limit,
-    options,
-    preloaded,
-    received,
-    saves,
-    schedule,
-    seeds,
-    uploads,
-)
+from . import channel, imports
+from .auditing import saves, schedule
+from .confining import divert, memory_limit, preloaded, uploads
+from .programs import counting
+from .rehearsing import loops
+from .repeating import seeds
+from .settings import options, received
 
 
 def start() -> None:
+    """Install the parts of the probe that the config in `OUTPACE_PROBE` asks for."""
     config = json.loads(os.environ["OUTPACE_PROBE"])
     channel.note(config, "python")
     if not preloaded.install(os.path.dirname(config["diverted"])):
@@ -32,15 +29,21 @@ def start() -> None:
         divert.install(config["writable"], config["diverted"])
     if config["copy"]:
         imports.relocate(config["project"], config["copy"], config["patched"])
-        imports.after("poetry.utils.env", lambda module: _keep_environment_name(module.EnvManager, config))
+        imports.after(
+            "poetry.utils.env", lambda module: _keep_environment_name(module.EnvManager, config)
+        )
     uploads.install()
     seeds.install()
     if config["observe"]:
         received.install(config)
     if config["audit"]:
         saves.install()
+    if config["rehearse"]:
+        loops.install(config["rehearse"])
     if config["describe"]:
-        options.describe_when_it_ends(lambda found: channel.note(config, "description", json.dumps(found)))
+        options.describe_when_it_ends(
+            lambda found: channel.note(config, "description", json.dumps(found))
+        )
     if config["resume_from"]:
         schedule.ask_to_resume(config["resume_from"])
     if config["count_updates"]:
@@ -50,7 +53,10 @@ def start() -> None:
 
 
 def _keep_environment_name(manager: Any, config: dict[str, Any]) -> None:
-    """Poetry finds a project's environment by a hash of the project's path, which a copy does not have."""
+    """Make Poetry find the project's environment from inside the copy.
+
+    Poetry names an environment by a hash of the project's path, and the copy has another path.
+    """
     generate = manager.generate_env_name
     manager.generate_env_name = staticmethod(
         lambda name, cwd: generate(name, cwd.replace(config["copy"], config["project"], 1))
@@ -59,7 +65,9 @@ def _keep_environment_name(manager: Any, config: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def _attaching(config: dict[str, Any]) -> Iterator[None]:
-    channel.note(config, "torch")  # first, or a slow import would look like torch without the probe
+    """Surround the import of torch: tell the harness before it, and install the tracker after."""
+    # Sent first, or a slow import would look like torch running without the probe.
+    channel.note(config, "torch")
     yield
     from .updates import Tracker
 

@@ -1,4 +1,8 @@
-"""Finds the updates of a job that has no optimizer: at a marker, or else where it calls `model.zero_grad()`."""
+"""Finds the updates of a job that has no optimizer.
+
+An update ends at a marker (`torch.outpace_update`), or else where the job calls
+`model.zero_grad()`.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +12,12 @@ from typing import Any
 
 import torch
 
-from . import device, model
+from . import device
+from .models import model
 
 
 class _Marked:
-    """Stands in for the optimizer. Journals hold its name."""
+    """A stand-in for the optimizer. Journals store this class's name, so it must not change."""
 
     def __init__(self, parameters: list[Any]) -> None:
         self.param_groups = [{"params": parameters}]
@@ -20,6 +25,8 @@ class _Marked:
 
 
 class ByHand:
+    """Calls `step` with a stand-in optimizer at each update of a job that has no optimizer."""
+
     def __init__(self, step: Callable[[Any], None]) -> None:
         self._marked: _Marked | None = None
         self._step = step
@@ -27,7 +34,9 @@ class ByHand:
         self._first_sums: dict[int, float] = {}
 
     def install(self, guarded: Callable[..., Any]) -> None:
-        create, backward, clear = torch.optim.Optimizer.__init__, torch.Tensor.backward, torch.nn.Module.zero_grad
+        create = torch.optim.Optimizer.__init__
+        backward = torch.Tensor.backward
+        clear = torch.nn.Module.zero_grad
         see_clearing = torch._disable_dynamo(guarded(self._see_clearing))
 
         @functools.wraps(create)
@@ -44,7 +53,9 @@ class ByHand:
         def first_backward(*args: Any, **kwargs: Any) -> None:
             restore()
             if self._guessing and torch.nn.Module.zero_grad is clear:
-                self._first_sums = {id(p): _sum(p) for root in model.root_modules() for p in _trained(root)}
+                self._first_sums = {
+                    id(p): _sum(p) for root in model.root_modules() for p in _trained(root)
+                }
                 torch.nn.Module.zero_grad = zero_grad
             backward(*args, **kwargs)
 
@@ -54,7 +65,8 @@ class ByHand:
                 see_clearing(module)
             clear(module, *args, **kwargs)
 
-        torch.optim.Optimizer.__init__, torch.Tensor.backward = create_optimizer, first_backward
+        torch.optim.Optimizer.__init__ = create_optimizer
+        torch.Tensor.backward = first_backward
         torch.outpace_update = guarded(self._see_marker)
 
     def _see_marker(self, trained: Any) -> None:
@@ -63,21 +75,34 @@ class ByHand:
         self._step(self._marked)
 
     def _see_clearing(self, module: Any) -> None:
-        """Passes that leave the weights alone, such as a calibration before the optimizer is made, are no updates."""
+        """Count a call of `zero_grad` as an update, once the weights have moved.
+
+        Passes that leave the weights alone, such as a calibration before the optimizer is made, are
+        not updates.
+        """
         parameters = _trained(module)
         if not self._marked and any(self._has_moved(parameter) for parameter in parameters):
             self._marked = _Marked(parameters)
-        ours = self._marked and parameters and parameters[0] is self._marked.param_groups[0]["params"][0]
+        ours = (
+            self._marked
+            and parameters
+            and parameters[0] is self._marked.param_groups[0]["params"][0]
+        )
         if ours and any(parameter.grad is not None for parameter in parameters):
             self._step(self._marked)
 
     def _has_moved(self, parameter: Any) -> bool:
-        return id(parameter) in self._first_sums and self._first_sums[id(parameter)] != _sum(parameter)
+        first_sum = self._first_sums.get(id(parameter))
+        return first_sum is not None and first_sum != _sum(parameter)
 
 
 def _trained(holder: Any) -> list[Any]:
     parameters = holder.parameters() if hasattr(holder, "parameters") else holder
-    return [p for p in parameters if p.requires_grad and not (p.is_meta or torch.nn.parameter.is_lazy(p))]
+    return [
+        p
+        for p in parameters
+        if p.requires_grad and not (p.is_meta or torch.nn.parameter.is_lazy(p))
+    ]
 
 
 def _sum(parameter: Any) -> float:

@@ -19,10 +19,12 @@ class Channel:
         if isinstance(address, str):
             self._socket = socket.socket(socket.AF_UNIX)
             folder, name = os.path.split(address)
-            # A socket's path is short, so a long folder is reached through a descriptor.
+            # A socket's path has a short length limit, so a long one goes through a descriptor.
             handle = os.open(folder, os.O_RDONLY)
             try:
-                self._socket.connect(address if len(os.fsencode(address)) < 100 else f"/proc/self/fd/{handle}/{name}")
+                self._socket.connect(
+                    address if len(os.fsencode(address)) < 100 else f"/proc/self/fd/{handle}/{name}"
+                )
             finally:
                 os.close(handle)
         else:
@@ -36,6 +38,7 @@ class Channel:
         self._socket.sendall(json.dumps({"event": event, **fields}).encode() + b"\n")
 
     def receive(self) -> dict[str, Any]:
+        """Wait for the harness's next order. End the process if the harness is gone."""
         line = self._lines.readline()
         if not line:
             os._exit(1)  # the harness is gone, and a trial must not outlive it
@@ -48,13 +51,13 @@ class Channel:
 
 
 def note(config: dict[str, Any], what: str, detail: str = "") -> None:
-    """Say how far this process came, so that a job which never updates can be told why."""
+    """Tell the harness how far this process got, so that it can explain a job with no updates."""
     with contextlib.suppress(OSError), contextlib.closing(Channel(config)) as channel:
         channel.send("note", what=what, detail=detail)
 
 
 def pack(values: Iterable[float]) -> str:
-    """Little-endian float64, in base64."""
+    """Encode the values as little-endian float64, in base64."""
     numbers = array.array("d", values)
     if sys.byteorder == "big":
         numbers.byteswap()

@@ -1,4 +1,4 @@
-"""The job's device, through the calls that torch gives every back end."""
+"""Synchronises, times and describes the job's device, on any of torch's back ends."""
 
 from __future__ import annotations
 
@@ -21,15 +21,24 @@ def _module(device: Any) -> Any:
 
 
 def computing(tensor: Any) -> Any:
-    """Where a parameter is used: offloaded weights wait on the CPU, and a model on one GPU may go on to others."""
+    """Return the device on which a parameter is used, and remember it if it is a GPU.
+
+    Offloaded weights are stored on the CPU but used on a GPU, and a model that starts on one GPU
+    may continue on others.
+    """
     if tensor.device.type == "cuda":
         _gpus.add(tensor.device)
-    elif tensor.device.type == "cpu" and torch.cuda.is_initialized() and torch.cuda.max_memory_allocated():
+    elif (
+        tensor.device.type == "cpu"
+        and torch.cuda.is_initialized()
+        and torch.cuda.max_memory_allocated()
+    ):
         return torch.device("cuda", torch.cuda.current_device())
     return tensor.device
 
 
 def with_the_others(device: Any) -> list[Any]:
+    """Return `device` and, if it is a CUDA GPU, the others that `computing` has seen."""
     return [device, *(_gpus - {device})] if device.type == "cuda" else [device]
 
 
@@ -48,14 +57,21 @@ def wait_for_stream(device: Any) -> None:
 
 
 class Timer:
-    """By the device's own clock where it has events, which a job that replaces the host's clocks cannot touch."""
+    """Measures the time since its creation, with the device's events where it has them.
+
+    A job that replaces the host's clocks cannot affect those events.
+    """
 
     def __init__(self, device: Any) -> None:
-        self._device, self._started, self._event = device, perf_counter(), self._record(device)
+        self._device = device
+        self._started = perf_counter()
+        self._event = self._record(device)
 
     @staticmethod
     def _record(device: Any) -> Any:
-        if device.type == "cpu" or not all(hasattr(_module(device), name) for name in ("Event", "current_stream")):
+        if device.type == "cpu" or not all(
+            hasattr(_module(device), name) for name in ("Event", "current_stream")
+        ):
             return None
         try:
             event = _module(device).Event(enable_timing=True)
@@ -65,7 +81,7 @@ class Timer:
         return event
 
     def seconds(self) -> float:
-        """Once the device has been synchronised, so that the other streams' work is in it."""
+        """Return the elapsed time. Synchronise the device first, to include other streams' work."""
         end = self._event and self._record(self._device)
         if not end:
             return perf_counter() - self._started
@@ -77,7 +93,7 @@ _peaks: dict[str, int] = {}
 
 
 def remember_peaks() -> None:
-    """Training frameworks reset the peaks each time that they log them."""
+    """Keep the memory peaks across resets: training frameworks reset them whenever they log."""
     for module in filter(None, (getattr(torch, kind, None) for kind in ("cuda", "xpu"))):
         if hasattr(module, "reset_peak_memory_stats"):
             wrapper = functools.partial(_reset_peaks, module, module.reset_peak_memory_stats)
@@ -92,8 +108,11 @@ def _reset_peaks(module: Any, reset: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def peak_of(name: str, device: Any) -> int:
+    """Return the peak of the memory statistic `name` over the job's devices and past resets."""
     read = getattr(_module(device), name, None)
-    return max(*(int(read(each)) for each in with_the_others(device)), _peaks.get(name, 0)) if read else 0
+    if not read:
+        return 0
+    return max(*(int(read(each)) for each in with_the_others(device)), _peaks.get(name, 0))
 
 
 def peak_bytes(device: Any) -> int:
@@ -101,25 +120,30 @@ def peak_bytes(device: Any) -> int:
         return int(torch.mps.driver_allocated_memory())
     if hasattr(_module(device), "max_memory_allocated"):
         return peak_of("max_memory_allocated", device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
 
 
 def autocasts(kind: str) -> bool:
     try:
         return bool(torch.is_autocast_enabled(kind))
     except TypeError:  # before torch 2.4
-        return bool(torch.is_autocast_cpu_enabled() if kind == "cpu" else torch.is_autocast_enabled())
+        return bool(
+            torch.is_autocast_cpu_enabled() if kind == "cpu" else torch.is_autocast_enabled()
+        )
 
 
 def random_state(device: Any) -> str:
+    """Return a digest of the state of the CPU's and the device's random generators."""
     states = [torch.get_rng_state()]
     if device.type != "cpu" and hasattr(_module(device), "get_rng_state"):
         states.append(_module(device).get_rng_state(device))
-    return hashlib.blake2b(b"".join(bytes(state.tolist()) for state in states), digest_size=6).hexdigest()
+    joined = b"".join(bytes(state.tolist()) for state in states)
+    return hashlib.blake2b(joined, digest_size=6).hexdigest()
 
 
 def local(tensor: Any) -> Any:
-    """The plain tensor that this rank holds."""
+    """Return the part of a tensor that this rank holds, as a plain, dense, real tensor."""
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):
         tensor = tensor.to_local()
@@ -129,21 +153,42 @@ def local(tensor: Any) -> Any:
 
 
 def whole(tensor: Any) -> Any:
-    """The logical tensor, however it is sharded. Every rank of its mesh must ask, in the same order."""
+    """Return the whole tensor, however it is sharded.
+
+    Every rank of its mesh must call this, in the same order.
+    """
     return local(tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor)
 
 
 def describe(device: Any) -> dict[str, Any]:
     name = getattr(_module(device), "get_device_name", None)
     properties = getattr(_module(device), "get_device_properties", None)
-    uuid = getattr(properties(device), "uuid", None) if properties and device.type == "cuda" else None
-    libraries = ("torch", "transformers", "trl", "accelerate", "peft", "deepspeed", "lightning", "numpy")
-    versions = {key: str(getattr(sys.modules[key], "__version__", "?")) for key in libraries if key in sys.modules}
+    uuid = (
+        getattr(properties(device), "uuid", None) if properties and device.type == "cuda" else None
+    )
+    libraries = (
+        "torch",
+        "transformers",
+        "trl",
+        "accelerate",
+        "peft",
+        "deepspeed",
+        "lightning",
+        "numpy",
+    )
+    versions = {
+        key: str(getattr(sys.modules[key], "__version__", "?"))
+        for key in libraries
+        if key in sys.modules
+    }
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     return {
         "device": device.type,
         "device_name": name(device) if name else _processor_name(),
         "threads": torch.get_num_threads(),
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        "cores": cores,
         "versions": {"python": platform.python_version(), **versions},
         "memory_bytes": getattr(properties(device), "total_memory", None) if properties else None,
         "uuid": f"GPU-{uuid}" if uuid else None,

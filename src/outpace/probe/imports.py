@@ -21,6 +21,8 @@ def around(name: str, context: Callable[[Any], AbstractContextManager[None]]) ->
 
 
 def after(name: str, action: Callable[[Any], None]) -> None:
+    """Call `action(module)` after the first import of `name`, or now if it is already imported."""
+
     @contextlib.contextmanager
     def context(module: Any) -> Iterator[None]:
         yield
@@ -31,7 +33,11 @@ def after(name: str, action: Callable[[Any], None]) -> None:
 
 def relocate(project: str, copy: str, patched: list[str]) -> None:
     """Load patched files from the copy, even where an editable install points at the original."""
-    moves = {os.path.join(project, name): os.path.join(copy, name) for name in patched if name.endswith(".py")}
+    moves = {
+        os.path.join(project, name): os.path.join(copy, name)
+        for name in patched
+        if name.endswith(".py")
+    }
     if moves:
         sys.meta_path.insert(0, _Relocator(moves))
 
@@ -40,7 +46,8 @@ class _Finder:
     def _ask_later_finders(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
         finders: list[Any] = sys.meta_path
         for finder in finders[finders.index(self) + 1 :]:
-            spec: ModuleSpec | None = getattr(finder, "find_spec", lambda *_: None)(name, path, target)
+            find_spec = getattr(finder, "find_spec", lambda *_: None)
+            spec: ModuleSpec | None = find_spec(name, path, target)
             if spec is not None:
                 return spec
         return None
@@ -53,7 +60,7 @@ class _Watcher(_Finder):
         self.done = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        # Libraries look a module up without loading it, so the watcher stays until a load has happened.
+        # Libraries may look a module up without loading it, so watch until it has been loaded.
         if name != self._name or self.done:
             return None
         spec: Any = self._ask_later_finders(name, path, target)
@@ -63,7 +70,8 @@ class _Watcher(_Finder):
 
     def load(self, loader: Any, module: Any) -> None:
         self.done = True
-        module.__loader__ = module.__spec__.loader = loader
+        module.__loader__ = loader
+        module.__spec__.loader = loader
         with self._context(module):
             loader.exec_module(module)
 

@@ -1,4 +1,7 @@
-"""The probe's way in. Python imports this at start-up, from a folder that the harness puts on PYTHONPATH."""
+"""The probe's entry point.
+
+Python imports this at start-up, from a folder that the harness puts on PYTHONPATH.
+"""
 
 import importlib
 import importlib.machinery

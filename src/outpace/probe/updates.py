@@ -1,10 +1,9 @@
-"""Finds the job's updates with torch's global optimizer hooks, and holds it at the harness's gates."""
+"""Finds the job's updates with torch's global optimizer hooks, and holds the job at gates."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import time
 import traceback
@@ -13,19 +12,37 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from . import channel, device, engines, memory_limit, options, received, sources
-from .audit import Auditor
+from . import channel, device, locations, patching
+from .auditing.audit import Auditor
 from .by_hand import ByHand
+from .confining import memory_limit
+from .models import engines
+from .profiling.sites import compiled_graphs
 from .samples import Sampler
-from .sites import compiled_graphs
+from .settings import options, received, sources
 
-_CLOCKS = ("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "process_time")
+_CLOCKS = (
+    "time",
+    "time_ns",
+    "perf_counter",
+    "perf_counter_ns",
+    "monotonic",
+    "monotonic_ns",
+    "process_time",
+)
 
 
 class Tracker:
-    """An update ends when the lead optimizer has stepped. Other optimizers' steps join the next update."""
+    """Counts the job's updates, reports them to the harness, and waits at its gates.
+
+    An update ends when the lead optimizer has stepped. Other optimizers' steps join the next
+    update.
+    """
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
@@ -48,23 +65,27 @@ class Tracker:
         register_optimizer_step_post_hook(torch._disable_dynamo(self._guarded(self._after_step)))
         ByHand(self._step_by_hand).install(self._guarded)
         prepare = self._auditor.prepare if self._auditor else lambda model: None
-        engines.install(prepare, self._guarded(self._before_engine), self._guarded(self._after_engine))
+        engines.install(
+            prepare, self._guarded(self._before_engine), self._guarded(self._after_engine)
+        )
         device.remember_peaks()
         if self._auditor:
             self._auditor.install()
         elif self._config["profile"]:
-            from .profiler import Profiler
+            from .profiling.profiler import Profiler
 
             self._profiler = Profiler(self._config)
         else:
             self._hold_at_first_optimizer()
 
     def _hold_at_first_optimizer(self) -> None:
-        """Two runs may import side by side, but they must not compute side by side."""
-        create = torch.optim.Optimizer.__init__
+        """Make the job wait for the harness once it has created its first optimizer.
 
-        @functools.wraps(create)
-        def create_and_hold(*args: Any, **kwargs: Any) -> None:
+        Two runs may import at the same time, but they must not compute at the same time.
+        """
+
+        @patching.wrap(torch.optim.Optimizer, "__init__")
+        def create_and_hold(create: patching.Original, /, *args: Any, **kwargs: Any) -> None:
             torch.optim.Optimizer.__init__ = create
             create(*args, **kwargs)
             self._find_devices(args[0])
@@ -74,22 +95,22 @@ class Tracker:
                 link.receive()
                 self._held_seconds = time.perf_counter() - started
 
-        torch.optim.Optimizer.__init__ = create_and_hold
-
     def _find_devices(self, optimizer: Any) -> None:
         found = [device.computing(p) for group in optimizer.param_groups for p in group["params"]]
-        self._device = next((place for place in found if place.type != "cpu"), torch.device("cpu"))
-        for place in device.with_the_others(self._device):
-            memory_limit.on_device(place, self._config["device_limit_bytes"])
+        self._device = next((each for each in found if each.type != "cpu"), torch.device("cpu"))
+        for torch_device in device.with_the_others(self._device):
+            memory_limit.on_device(torch_device, self._config["device_limit_bytes"])
 
     def _guarded(self, hook: Callable[..., Any]) -> Any:
-        """Tell the probe's own faults apart from the job's."""
+        """Wrap a hook so that its errors are reported as the probe's faults, not the job's."""
 
+        @locations.mark_hook
         def call(*args: Any) -> Any:
             try:
                 return hook(*args)
             except Exception as error:
-                if "memory" in str(error).lower() or "CUDA error" in str(error):  # which surfaces at any later wait
+                # These are the job's: a CUDA error surfaces at any later wait for the device.
+                if "memory" in str(error).lower() or "CUDA error" in str(error):
                     raise
                 channel.note(self._config, "fault", traceback.format_exc(limit=-2))
                 os._exit(1)
@@ -100,19 +121,19 @@ class Tracker:
         self._before_step(stand_in, (), {})
         self._after_step(stand_in, (), {})
 
-    def _before_engine(self, engine: engines.Engine) -> None:
+    def _before_engine(self, engine: engines.WatchedEngine) -> None:
         self._stepping.append(engine)
         if self._auditor:
             self._auditor.before_step(engine, None)
 
-    def _after_engine(self, engine: engines.Engine) -> None:
+    def _after_engine(self, engine: engines.WatchedEngine) -> None:
         self._skipped = not engine.engine.was_step_applied()
         self._after_step(engine, (), {})
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._stepping.append(optimizer)
         if len(self._stepping) > 1:  # a subclass or a wrapper, calling the step inside its own
-            if len(self._stepping) == 2 and isinstance(self._stepping[0], engines.Engine):
+            if len(self._stepping) == 2 and isinstance(self._stepping[0], engines.WatchedEngine):
                 self._sampler.see_shard(self._stepping[0], optimizer)
             return None
         self._skipped = False
@@ -122,6 +143,7 @@ class Tracker:
             return None
         see_gradients = torch._disable_dynamo(self._guarded(self._see_gradients))
 
+        @locations.mark_closure
         def watched() -> Any:  # Lightning and L-BFGS run forward and backward inside the step
             loss = closure()
             see_gradients(optimizer)
@@ -132,7 +154,8 @@ class Tracker:
         return (args[0], watched, *args[2:]), kwargs
 
     def _see_gradients(self, optimizer: Any) -> None:
-        # Under a GradScaler, a fused optimizer gets scaled gradients and is called on skipped steps too.
+        # Under a GradScaler, a fused optimizer gets scaled gradients, and is called on skipped
+        # steps too.
         overflow = getattr(optimizer, "found_inf", None)
         self._skipped = overflow is not None and bool(overflow)
         if self._skipped:
@@ -183,19 +206,25 @@ class Tracker:
             **device.describe(self._device),
         )
         if self._config["describe"] and self._auditor:
-            counts = {"loaded": self._auditor.workers.loaded_samples, "overflows": self._auditor.overflows}
+            counts = {
+                "loaded": self._auditor.workers.loaded_samples,
+                "overflows": self._auditor.overflows,
+            }
             self._channel.send("description", **options.describe(), **counts)
         atexit.register(self._send_epilogue, self._channel, os.getpid())
         return self._channel
 
     def _send_epilogue(self, link: channel.Channel, process: int) -> None:
-        """What a short job evaluates and saves after its last update."""
+        """Report what a short job evaluates and saves after its last update."""
         if self._auditor and os.getpid() == process:
             with contextlib.suppress(OSError):
-                link.send("epilogue", **self._summary(), epilogue=self._auditor.end_update()["batch"])
+                summary = self._summary()
+                link.send("epilogue", **summary, epilogue=self._auditor.last_batch())
 
     def _summary(self) -> dict[str, Any]:
-        replaced = [name for name in _CLOCKS if type(getattr(time, name)) is not types.BuiltinFunctionType]
+        replaced = [
+            name for name in _CLOCKS if type(getattr(time, name)) is not types.BuiltinFunctionType
+        ]
         return {
             "replaced_clocks": replaced,
             "peak_bytes": device.peak_bytes(self._device),
@@ -203,10 +232,13 @@ class Tracker:
             **(self._auditor.summary() if self._auditor else {}),
         }
 
+    @locations.mark_wait
     def _wait_at_gate(self, link: channel.Channel) -> None:
         device.synchronize(self._device)
         seconds = self._timer.seconds()
-        link.send("gate", seconds=seconds, held_seconds=self._held_seconds, compiles=compiled_graphs())
+        link.send(
+            "gate", seconds=seconds, held_seconds=self._held_seconds, compiles=compiled_graphs()
+        )
         while (order := link.receive())["order"] != "advance":
             if order["order"] == "collect":
                 for update in self._sampler.drain():
@@ -218,5 +250,6 @@ class Tracker:
                 link.send("answer", **self._auditor.obey(order))
             else:
                 link.send("answer", **self._profiler.obey(order, self._device))
-        self._gate, self._held_seconds = order["until"], 0.0
+        self._gate = order["until"]
+        self._held_seconds = 0.0
         self._timer = device.Timer(self._device)

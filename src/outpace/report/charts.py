@@ -13,7 +13,9 @@ from outpace.diagnose.diagnosis import PHASES, named_phases
 from outpace.diagnose.missing import unless_it_fails
 from outpace.report.view import View
 
-_INK, _GOOD, _BAD = "#777f8c", "#1a8a55", "#cf4338"
+_INK = "#777f8c"
+_GOOD = "#1a8a55"
+_BAD = "#cf4338"
 _PHASE_COLOURS = ("#e69f00", "#56b4e9", "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#999999")
 _STYLE = {
     "svg.fonttype": "none",
@@ -22,11 +24,14 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
-    **dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
+    **dict.fromkeys(
+        ("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _INK
+    ),
 }
 
 
 def draw(view: View) -> dict[str, str]:
+    """Return the SVG of each chart that the run has data for, by the chart's name."""
     charts = {}
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         for name, height, plot in (
@@ -50,6 +55,7 @@ def _svg(figure: Figure) -> str:
 
 
 def _trajectory(axes: Axes, view: View) -> bool:
+    """Plot each trial's speedup and the best so far. Return whether anything was drawn."""
     if not view.trials or view.evolution or any(trial.score is not None for trial in view.trials):
         return False
     best = [1.0]
@@ -60,14 +66,25 @@ def _trajectory(axes: Axes, view: View) -> bool:
     groups = {"kept": (_GOOD, "o"), "no better": (_INK, "o"), "rejected or failed": (_BAD, "x")}
     for label, (colour, marker) in groups.items():
         named = {"kept": "kept", "no_gain": "no better"}
-        trials = [trial for trial in view.trials if named.get(trial.status, "rejected or failed") == label]
+        trials = [
+            trial for trial in view.trials if named.get(trial.status, "rejected or failed") == label
+        ]
         if trials:
-            points = [trial.number for trial in trials], [trial.speedup or 1.0 for trial in trials]
-            axes.plot(*points, marker, color=colour, label=label)
+            numbers = [trial.number for trial in trials]
+            speedups = [trial.speedup or 1.0 for trial in trials]
+            axes.plot(numbers, speedups, marker, color=colour, label=label)
     ticks = ["baseline", *(str(trial.number) for trial in view.trials)]
     if speedup := view.outcome.speedup:
         reach = [[speedup.estimate - speedup.low], [speedup.high - speedup.estimate]]
-        axes.errorbar(len(ticks), speedup.estimate, reach, fmt="D", color=_GOOD, capsize=4, label="confirmed, 95%")
+        axes.errorbar(
+            len(ticks),
+            speedup.estimate,
+            reach,
+            fmt="D",
+            color=_GOOD,
+            capsize=4,
+            label="confirmed, 95%",
+        )
         ticks.append("fresh runs")
     axes.set_xticks(range(len(ticks)), ticks)
     axes.set_ylabel("speedup")
@@ -76,27 +93,47 @@ def _trajectory(axes: Axes, view: View) -> bool:
 
 
 def _directions(axes: Axes, view: View) -> bool:
-    """Stacked by the logarithm, on which gains add."""
+    """Plot the gain of each direction. Return whether anything was drawn.
+
+    The layers are stacked on a logarithmic scale, on which gains add.
+    """
     if not (evolution := view.evolution) or not evolution.milestones:
         return False
-    named, steps = [direction for direction, _, _ in evolution.gains[: len(_PHASE_COLOURS) - 1]], evolution.steps
+    named = [direction for direction, _, _ in evolution.gains[: len(_PHASE_COLOURS) - 1]]
+    steps = evolution.steps
     layers = [[step.get(direction.number, 0.0) for step in steps] for direction in named]
-    rest = [sum(step.values()) - sum(own) for step, own in zip(steps, zip(*layers, strict=True), strict=True)]
+    rest = [
+        sum(step.values()) - sum(own)
+        for step, own in zip(steps, zip(*layers, strict=True), strict=True)
+    ]
     others = [rest] if len(evolution.gains) > len(named) else []
     heights = [np.cumsum([0.0, *layer, 0.0]) for layer in (*layers, *others)]
-    versions = [0, *(milestone.node for milestone in evolution.milestones), len(evolution.nodes) + 1]
-    titles = [direction.title[:40].replace("$", r"\$").lstrip("_") for direction in named] + ["others"] * len(others)
-    axes.stackplot(np.maximum.accumulate(versions), heights, labels=titles, colors=_PHASE_COLOURS, step="post")
+    versions = [
+        0,
+        *(milestone.node for milestone in evolution.milestones),
+        len(evolution.nodes) + 1,
+    ]
+    titles = [direction.title[:40].replace("$", r"\$").lstrip("_") for direction in named]
+    if others:
+        titles.append("others")
+    axes.stackplot(
+        np.maximum.accumulate(versions), heights, labels=titles, colors=_PHASE_COLOURS, step="post"
+    )
     whole = sum(height[-1] for height in heights)
-    axes.yaxis.set_major_formatter(lambda y, _: f"{y / whole:.0%}" if evolution.is_scored else f"{math.exp(y):.2f}x")
+    axes.yaxis.set_major_formatter(
+        lambda y, _: f"{y / whole:.0%}" if evolution.is_scored else f"{math.exp(y):.2f}x"
+    )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_xlabel("version")
     return True
 
 
 def _phases(axes: Axes, view: View) -> bool:
+    """Plot an update's time by phase. Return whether anything was drawn."""
     if measured := view.outcome.measurement:
-        bars = list(zip(("before", "after"), measured.phase_shares, measured.update_seconds, strict=True))
+        bars = list(
+            zip(("before", "after"), measured.phase_shares, measured.update_seconds, strict=True)
+        )
     elif view.diagnosis:
         bars = [("baseline", view.diagnosis.phase_shares, view.diagnosis.update_seconds)]
     else:
@@ -109,7 +146,12 @@ def _phases(axes: Axes, view: View) -> bool:
         widths = [shares.get(phase, 0.0) * seconds * 1000 for _, shares, seconds in bars]
         if any(widths):
             axes.barh(
-                [bar[0] for bar in bars], widths, left=starts, color=colour, label=labels.get(phase, phase), height=0.6
+                [bar[0] for bar in bars],
+                widths,
+                left=starts,
+                color=colour,
+                label=labels.get(phase, phase),
+                height=0.6,
             )
             starts = [start + width for start, width in zip(starts, widths, strict=True)]
     axes.invert_yaxis()

@@ -33,11 +33,19 @@ def _render(name: str, view: View, **more: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"duration": units.duration, "size": units.size, "text": _as_text, "fenced": fenced}
+    templates.filters |= {
+        "duration": units.duration,
+        "size": units.size,
+        "text": _as_text,
+        "fenced": fenced,
+    }
     baseline = view.baseline_rows
-    return printable(templates.get_template(name).render(view=view, outcome=view.outcome, baseline=baseline, **more))
+    template = templates.get_template(name)
+    return printable(template.render(view=view, outcome=view.outcome, baseline=baseline, **more))
 
 
 def _as_text(value: object) -> str:
-    """Job output and names stay text in Markdown: no markup, links or table cells of their own."""
-    return re.sub(r"([\\*\[\]<>|&])|(?<!\w)(_)", lambda found: "\\" + found[0], " ".join(str(value).split()))
+    """Escape job output or a name for Markdown, so that it adds no markup, links or table cells."""
+    return re.sub(
+        r"([\\*\[\]<>|&])|(?<!\w)(_)", lambda found: "\\" + found[0], " ".join(str(value).split())
+    )

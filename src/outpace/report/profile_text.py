@@ -14,28 +14,43 @@ def finding_rows(findings: list[Finding]) -> Table:
 
 
 def _worth(finding: Finding) -> str:
-    return "check" if finding.wrong else f"up to {finding.ceiling:.2f}x" if finding.ceiling >= 1.005 else "note"
+    if finding.wrong:
+        return "check"
+    return f"up to {finding.ceiling:.2f}x" if finding.ceiling >= 1.005 else "note"
 
 
 def tables(profile: Profile, most_rows: int) -> dict[str, Table]:
+    """Return the profile's tables that have rows, by heading."""
     shares = {
         "Operators, under a profiler that slows the small ones": profile.operators,
         "Modules, without their children": profile.modules,
         "Lines, by their operators": profile.lines,
     }
-    found = {"Findings": finding_rows(profile.findings), "Hot spots": finding_rows(profile.hot_spots)}
-    for heading, rows in shares.items():
-        found[heading] = [(f"{r.share:.0%}", r.name, r.place * (r.place != r.name)) for r in rows[:most_rows]]
-    peaks = {
-        f"live tensors at most, in {phase}": peak for phase, peak in profile.peak_bytes.items() if phase != "between"
+    found = {
+        "Findings": finding_rows(profile.findings),
+        "Hot spots": finding_rows(profile.hot_spots),
     }
-    resident = {_RESIDENT.get(name, name): number for name, number in profile.resident_bytes.items()}
+    for heading, rows in shares.items():
+        found[heading] = [
+            (f"{r.share:.0%}", r.name, r.location if r.location != r.name else "")
+            for r in rows[:most_rows]
+        ]
+    peaks = {
+        f"live tensors at most, in {phase}": peak
+        for phase, peak in profile.peak_bytes.items()
+        if phase != "between"
+    }
+    resident = {
+        _RESIDENT.get(name, name): number for name, number in profile.resident_bytes.items()
+    }
     found["Tensor memory"] = [(size(number), name) for name, number in (resident | peaks).items()]
     return {heading: rows for heading, rows in found.items() if rows}
 
 
 def phases(shares: dict[str, float]) -> str:
-    return ", ".join(f"{phase} {share:.0%}" for phase, share in named_phases(shares).items() if share >= 0.005)
+    return ", ".join(
+        f"{phase} {share:.0%}" for phase, share in named_phases(shares).items() if share >= 0.005
+    )
 
 
 def headline(profile: Profile) -> str:
@@ -43,10 +58,18 @@ def headline(profile: Profile) -> str:
 
 
 def plain(profile: Profile) -> str:
-    parts = [[f"{heading}:", *("  ".join(row) for row in rows)] for heading, rows in tables(profile, 6).items()]
-    return "\n".join([headline(profile), *profile.missing, *(line for part in parts for line in part)])
+    """Return the whole profile as plain text."""
+    parts = [
+        [f"{heading}:", *("  ".join(row) for row in rows)]
+        for heading, rows in tables(profile, 6).items()
+    ]
+    return "\n".join(
+        [headline(profile), *profile.missing, *(line for part in parts for line in part)]
+    )
 
 
 def microbenchmark_row(found: Microbenchmark) -> str:
-    times = f"forward {duration(found.forward_seconds)}, backward {duration(found.backward_seconds)}"
+    times = (
+        f"forward {duration(found.forward_seconds)}, backward {duration(found.backward_seconds)}"
+    )
     return f"{times}, on {', '.join(found.inputs)}; called {count(found.calls, 'time')} an update"

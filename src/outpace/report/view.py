@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from outpace.diagnose.diagnosis import Diagnosis, possible_mfu
+from outpace.diagnose.finding import Finding
 from outpace.diagnose.profile import Profile
-from outpace.journal.records import Change, Cost, Note, Offer, Outcome, Setup, Trial, Usage, label
+from outpace.journal import tables
+from outpace.journal.records import Change, Cost, Offer, Outcome, Setup, Trial, label
 from outpace.journal.store import Run
 from outpace.report import profile_text
+from outpace.report.diagnosis_text import Rows, diagnosis_rows
 from outpace.report.evolution import Evolution
-from outpace.run.place import Holding
+from outpace.report.remaining import remaining
+from outpace.run.places.place import Holding
 from outpace.search.findings import Conflict
 from outpace.units import count, duration, durations, size
 from outpace.verify.verdict import Check, Verdict
@@ -27,10 +31,14 @@ _ISOLATIONS = {
     "landlock": "Landlock: a copy of the sources, with writes elsewhere refused",
     "copy": "a bare copy of the sources: writes by native code elsewhere were not prevented",
 }
-_STATUSES = {"pass": "pass", "fail": "fail", "unchecked": "unchecked", "not_applicable": "not applicable"}
+_STATUSES = {
+    "pass": "pass",
+    "fail": "fail",
+    "unchecked": "unchecked",
+    "not_applicable": "not applicable",
+}
 _AUTHORS = {"rewrite": "built in", "model": "a model", "agent": "an agent"}
 _MOST_ROWS = 200
-Rows = list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -47,9 +55,11 @@ class View:
 
     @classmethod
     def of(cls, run: Run, path: Path) -> "View":
-        setup, outcome = run.require("setup", Setup), run.require("outcome", Outcome)
-        trials, costs = run.all("trial", Trial), run.all("cost", Cost)
-        return cls(run, setup, outcome, run.get("diagnosis", Diagnosis), trials, costs, path)
+        setup = run.require(tables.SETUP)
+        outcome = run.require(tables.OUTCOME)
+        trials = run.all(tables.TRIALS)
+        costs = run.all(tables.COSTS)
+        return cls(run, setup, outcome, run.get(tables.DIAGNOSIS), trials, costs, path)
 
     @cached_property
     def evolution(self) -> Evolution | None:
@@ -57,21 +67,26 @@ class View:
 
     @cached_property
     def offers(self) -> list[Offer]:
-        return self.run.all("offer", Offer)
+        return self.run.all(tables.OFFERS)
 
     @property
     def shown_trials(self) -> list[Trial]:
-        """Of a long run, the latest. The JSON report has them all."""
+        """The trials to list: in a long run, only the latest. The JSON report has them all."""
         return self.trials[-_MOST_ROWS:]
 
     @cached_property
     def baseline(self) -> Diagnosis | None:
-        """The baseline's figures for every part of the report: the confirming pairs', or else the doctor's."""
-        found, measured = self.diagnosis, self.outcome.measurement
+        """The baseline's figures for every part of the report.
+
+        They come from the confirming pairs if there are any, and otherwise from the doctor.
+        """
+        found = self.diagnosis
+        measured = self.outcome.measurement
         if found is None or measured is None:
             return found
         faster = found.update_seconds / measured.update_seconds[0]
-        # Other work states its figures in rows, and the table of before and after has these.
+        # Work other than training gives its figures as rows. Drop those that the table of
+        # before and after repeats.
         repeated = {"Call", *(name for name, _, _ in measured.rows)}
         figures = {
             "update_seconds": measured.update_seconds[0],
@@ -91,7 +106,7 @@ class View:
 
     @property
     def profile(self) -> Profile | None:
-        profile = self.run.get("profile", Profile)
+        profile = self.run.get(tables.PROFILE)
         if profile and self.baseline and not profile.timed_itself:
             profile.update_seconds = self.baseline.update_seconds
             profile.phase_shares = self.baseline.phase_shares or profile.phase_shares
@@ -106,17 +121,32 @@ class View:
         return profile_text.tables(profile, 5) if (profile := self.profile) else {}
 
     @property
+    def remaining_findings(self) -> list[Finding]:
+        changes = self.outcome.changes
+        patches = [offer.patch for offer in self.run.all(tables.OFFERS)]
+        used = [patch for patch in patches if patch.key in {change.key for change in changes}]
+        patched = {location for patch in used for location in patch.locations}
+        return remaining(self.profile.findings if self.profile else [], changes, patched)
+
+    @property
     def patch_rows(self) -> list[tuple[str, ...]]:
-        """Every written patch, and the rewrites that were tried."""
+        """A row for every written patch, and for each rewrite that was tried."""
         tried = {name for trial in self.trials for name in trial.settings}
         used = {change.key for change in self.outcome.changes}
         rows: list[tuple[str, ...]] = []
         for offer in self.offers if not self.evolution else ():
             patch = offer.patch
-            fate = "in the result" if patch.key in used else "not used" if offer.status == "offered" else offer.status
+            if patch.key in used:
+                fate = "in the result"
+            elif offer.status == "offered":
+                fate = "not used"
+            else:
+                fate = offer.status
             if patch.key in tried or patch.author != "rewrite":
-                said = "; ".join(filter(None, [offer.detail, offer.review and f"reviewer: {offer.review}"]))
-                rows.append((patch.name, patch.title, _AUTHORS[patch.author], fate + f": {said}" * bool(said)))
+                review = offer.review and f"reviewer: {offer.review}"
+                if said := "; ".join(filter(None, [offer.detail, review])):
+                    fate += f": {said}"
+                rows.append((patch.name, patch.title, _AUTHORS[patch.author], fate))
         return rows
 
     @property
@@ -125,24 +155,29 @@ class View:
 
     @property
     def tone(self) -> str:
-        if self.outcome.result in ("different", "failed") or self.outcome.speed == "slower":
+        if self.outcome.exit_code == 1:
             return "bad"
-        gained = self.outcome.speed == "faster" or (self.outcome.score and self.outcome.score.standing == "better")
+        gained = self.outcome.speed == "faster" or (
+            self.outcome.score and self.outcome.score.standing == "better"
+        )
         return "good" if self.outcome.result == "same" and gained else "plain"
 
     @property
     def headline(self) -> str:
-        outcome, speedup = self.outcome, self.outcome.speedup
+        outcome = self.outcome
+        speedup = self.outcome.speedup
         if outcome.result != "same":
             return outcome.result.capitalize()
-        if speedup is None and outcome.score:
-            better = outcome.score.standing == "better"
-            return (
-                f"{outcome.score.name} {outcome.score.baseline:.4g} to {outcome.score.candidate:.4g}"
-                if better
-                else "No worse"
-            )
-        if speedup is None and self.is_search and not outcome.complete and any(t.status == "kept" for t in self.trials):
+        if speedup is None and (score := outcome.score):
+            if score.standing == "better":
+                return f"{score.name} {score.baseline:.4g} to {score.candidate:.4g}"
+            return "No worse"
+        if (
+            speedup is None
+            and self.is_search
+            and not outcome.complete
+            and any(t.status == "kept" for t in self.trials)
+        ):
             return "No gain confirmed yet"
         if speedup is None:
             return "No gain found" if self.is_search else "Same"
@@ -156,10 +191,15 @@ class View:
 
     @property
     def why(self) -> list[str]:
-        outcome, speedup, measured = self.outcome, self.outcome.speedup, self.outcome.measurement
+        """The sentences under the headline: the reason, the measured gain, and the caveats."""
+        outcome = self.outcome
+        speedup = self.outcome.speedup
+        measured = self.outcome.measurement
         lines = []
         if outcome.result != "same":
-            lines.append(Verdict(result=outcome.result, level=None, checks=outcome.checks).reason + ".")
+            lines.append(
+                Verdict(result=outcome.result, level=None, checks=outcome.checks).reason + "."
+            )
         elif outcome.level:
             lines.append(f"The candidate {_LEVELS[outcome.level]}.")
         else:
@@ -167,26 +207,38 @@ class View:
         if speedup and measured:
             before, after = durations(*measured.update_seconds)
             lines.append(
-                f"Its speedup is {speedup.low:.2f}x to {speedup.high:.2f}x with 95% confidence, from "
-                f"{count(len(measured.pair_speedups), 'fresh pair')} of runs: {measured.unit} takes "
-                f"{after} against {before}."
+                f"Its speedup is {speedup.low:.2f}x to {speedup.high:.2f}x with 95% confidence, "
+                f"from {count(len(measured.pair_speedups), 'fresh pair')} of runs: "
+                f"{measured.unit} takes {after} against {before}."
             )
         if (score := outcome.score) and outcome.result == "same":
             lines.append(
-                f"Its gain in {score.name} is {score.low:+.3g} to {score.high:+.3g} with 95% confidence, from "
-                f"{count(score.seeds, 'fresh seed')}: {score.candidate:.5g} against {score.baseline:.5g}."
+                f"Its gain in {score.name} is {score.low:+.3g} to {score.high:+.3g} "
+                f"with 95% confidence, from {count(score.seeds, 'fresh seed')}: "
+                f"{score.candidate:.5g} against {score.baseline:.5g}."
             )
         if measured and outcome.speed == "faster" and (measured.break_even_updates or 0) > 1:
-            slow = "Its first start was slower" if measured.first_startup_seconds else "It starts more slowly"
-            lines.append(f"{slow}, and it is ahead after {count(measured.break_even_updates or 0, 'update')}.")
+            slow = (
+                "Its first start was slower"
+                if measured.first_startup_seconds
+                else "It starts more slowly"
+            )
+            updates = count(measured.break_even_updates or 0, "update")
+            lines.append(f"{slow}, and it is ahead after {updates}.")
         if measured and measured.tenants:
-            lines.append(f"The GPUs were shared ({', '.join(measured.tenants[:3])}), so alone the gain may differ.")
+            tenants = ", ".join(measured.tenants[:3])
+            lines.append(f"The GPUs were shared ({tenants}), so alone the gain may differ.")
         if gaps := [check.name for check in outcome.checks if self.status(check) == "not covered"]:
             lines.append(f"Not covered: {', '.join(gaps)}.")
         if waived := [check.name for check in outcome.checks if check.waived]:
             lines.append(f"Waived, and so not checked: {', '.join(waived)}.")
         if described := self.setup.options.restrictions.described:
-            lines.append(f"Your instruction was read as: {'; '.join(described)}.")
+            source = (
+                "instruction was read as"
+                if self.setup.options.restrictions.instructions
+                else "limits were"
+            )
+            lines.append(f"Your {source}: {'; '.join(described)}.")
         if any(change.author in ("model", "agent") for change in outcome.changes):
             lines.append("A language model wrote part of the patch. Read it before you apply it.")
         return list(dict.fromkeys([*lines, *outcome.notes, *self.missing]))
@@ -205,46 +257,64 @@ class View:
 
     @staticmethod
     def change_row(change: Change) -> tuple[str, str, str, str]:
-        place = change.passed_as + (f" in {change.file}" if change.file else "")
+        """Return how a change is passed, its value before and after, and its gain."""
+        passed_as = change.passed_as + (f" in {change.file}" if change.file else "")
         before = "unset" if change.before is None else str(change.before)
         gain = _factor(change.gain, change.gain_low, change.gain_high) if change.gain else ""
         if change.kind == "patch":
             return f"{change.title} ({change.file})", "", "patched", gain
-        return place, before, str(change.after), gain
+        return passed_as, before, str(change.after), gain
 
     @property
     def learnt(self) -> Rows:
+        """What the trials showed about memory and about settings that fail."""
+        found = self.outcome.findings
+        if found is None or not self.trials:
+            return []
+        rows = []
+        for effect in found.memory:
+            heading = "Costs memory" if effect.estimate > 1 else "Frees memory"
+            peak = _factor(effect.estimate, effect.low, effect.high)
+            rows.append((heading, f"{label({effect.name: effect.value})}: peak {peak}"))
+        return [*rows, *map(self._conflict_row, found.conflicts)]
+
+    @property
+    def prior_rows(self) -> Rows:
+        """The experience that the search started from, and each prior's weight after the trials."""
         found = self.outcome.findings
         if found is None or not self.trials:
             return []
         rows = [
-            (
-                "Costs memory" if effect.estimate > 1 else "Frees memory",
-                f"{label({effect.name: effect.value})}: peak {_factor(effect.estimate, effect.low, effect.high)}",
-            )
-            for effect in found.memory
-        ]
-        rows += map(self._conflict_row, found.conflicts)
-        rows += [
-            ("Experience", f"{s.name}: {count(s.trials, 'trial')}, {s.similarity:.0%} alike") for s in found.experience
+            ("Experience", f"{s.name}: {count(s.trials, 'trial')}, {s.similarity:.0%} alike")
+            for s in found.experience
         ]
         weights = f"the catalogue {found.prior_weight:.2f}"
         if found.experience_weight is None:
             rows.append(("Experience", "none that is like this job"))
         else:
             weights += f", experience {found.experience_weight:.2f}"
-        return [*rows, ("Advice held", f"{weights} (1 is in full, 0 not at all)")]
+        return [
+            *rows,
+            ("Weight of the priors", f"{weights} (from 0, ignored, to 1, fully trusted)"),
+        ]
 
     def _conflict_row(self, conflict: Conflict) -> tuple[str, str]:
-        """Say what was seen of the trials with these settings. A crash does not show that a value is bad."""
+        """Return a row on what was seen of the trials with these settings.
+
+        A crash does not show that a value is bad, so the row says only what happened.
+        """
         crashes = conflict.cause == "broken"
         kind = "Conflict" if len(conflict.settings) > 1 else "Crash" if crashes else "Refused"
         what = "crashes" if crashes else "does not pass the checks"
         what = f"{what}, and is banned" if conflict.banned else f"probably {what}"
         failed = (
-            t for t in self.trials if t.fate == conflict.cause and conflict.settings.items() <= t.settings.items()
+            t
+            for t in self.trials
+            if t.fate == conflict.cause and conflict.settings.items() <= t.settings.items()
         )
-        seen = next((f". Trial {trial.number}: {trial.detail}" for trial in failed if trial.detail), "")
+        seen = next(
+            (f". Trial {trial.number}: {trial.detail}" for trial in failed if trial.detail), ""
+        )
         return kind, f"{label(conflict.settings, ' with ')} {what}{seen}"
 
     @property
@@ -261,15 +331,18 @@ class View:
             rows.insert(2, ("First start", "", duration(measured.first_startup_seconds)))
         if measured.reserved_bytes:
             rows.append(("Reserved by the allocator", *map(size, measured.reserved_bytes)))
-        if self.baseline and self.baseline.mfu and self.outcome.level != "precision":  # which has another peak
+        # Other number formats have another peak, so their MFU is not comparable.
+        if self.baseline and self.baseline.mfu and self.outcome.level != "precision":
             work = self.baseline.mfu * self.baseline.update_seconds
             if possible_mfu(work / measured.update_seconds[1]):
-                rows.append(("MFU", *(f"{work / seconds:.1%}" for seconds in measured.update_seconds)))
+                rows.append(
+                    ("MFU", *(f"{work / seconds:.1%}" for seconds in measured.update_seconds))
+                )
         return [(name, before, after) for name, before, after in rows]
 
     @property
     def holdings(self) -> list[Holding]:
-        return self.run.all("holding", Holding)
+        return self.run.all(tables.HOLDINGS)
 
     @property
     def gpu_hours(self) -> float:
@@ -282,30 +355,47 @@ class View:
         for purpose in dict.fromkeys(cost.purpose for cost in self.costs):
             costs = [cost for cost in self.costs if cost.purpose == purpose]
             failed = [cost.seconds for cost in costs if cost.failed]
-            lost = f", of which {duration(sum(failed))} in {len(failed)} that failed or were stopped" if failed else ""
-            rows.append((f"{purpose.capitalize()} ({len(costs)})", duration(sum(c.seconds for c in costs)) + lost))
+            lost = (
+                f", of which {duration(sum(failed))} in {len(failed)} that failed or were stopped"
+                if failed
+                else ""
+            )
+            spent = duration(sum(cost.seconds for cost in costs))
+            rows.append((f"{purpose.capitalize()} ({len(costs)})", spent + lost))
         rows.append(("All", duration(sum(cost.seconds for cost in self.costs))))
         for held in self.holdings:
             used = f"{count(len(held.nodes), 'node')} for {duration(held.held_seconds)}"
-            rows.append((f"Slurm job {held.job}", f"{used}, after {duration(held.queued_seconds)} in the queue"))
-        rows += [("GPU-hours", f"{self.gpu_hours:.2f}")] if self.gpu_hours else []
-        if usage := self.run.get("usage", Usage):
+            queued = duration(held.queued_seconds)
+            rows.append((f"Slurm job {held.job}", f"{used}, after {queued} in the queue"))
+        if self.gpu_hours:
+            rows.append(("GPU-hours", f"{self.gpu_hours:.2f}"))
+        if usage := self.run.get(tables.USAGE):
             price = "" if usage.dollars is None else f", ${usage.dollars:.2f}"
-            rows.append(("The model", f"{count(usage.requests, 'request')}, {count(usage.tokens, 'token')}{price}"))
+            asked = f"{count(usage.requests, 'request')}, {count(usage.tokens, 'token')}"
+            rows.append(("The model", asked + price))
         return rows
 
     @property
     def provenance(self) -> Rows:
-        rows = [("Baseline", self.setup.job.command), ("Isolation", _ISOLATIONS[self.setup.isolation])]
+        rows = [
+            ("Baseline", self.setup.job.command),
+            ("Isolation", _ISOLATIONS[self.setup.isolation]),
+        ]
         if self.setup.sealed is not None:
-            rows.append(("A model's code", "sealed from keys and network" if self.setup.sealed else "ran unsealed"))
-        rows += [("Model", self.setup.options.model.name)] if self.setup.options.model.name else []
+            sealing = "sealed from keys and network" if self.setup.sealed else "ran unsealed"
+            rows.append(("A model's code", sealing))
+        if self.setup.options.model.name:
+            rows.append(("Model", self.setup.options.model.name))
         versions = {"outpace": self.setup.outpace_version}
         if machine := self.outcome.machine:
             rows.append(("Device", f"{machine.device_name}, {count(machine.ranks, 'rank')}"))
-            rows += [("Hardware", machine.hardware)] if machine.hardware else []
+            if machine.hardware:
+                rows.append(("Hardware", machine.hardware))
             versions |= machine.versions
-        return [*rows, ("Versions", ", ".join(f"{name} {version}" for name, version in versions.items()))]
+        return [
+            *rows,
+            ("Versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
+        ]
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -323,7 +413,7 @@ class View:
             "profile": profile.as_json() if (profile := self.profile) else None,
             "missing": self.missing,
             "restrictions": self.setup.options.restrictions.model_dump(),
-            "model_usage": usage.model_dump() if (usage := self.run.get("usage", Usage)) else None,
+            "model_usage": usage.model_dump() if (usage := self.run.get(tables.USAGE)) else None,
             "cost_seconds": sum(cost.seconds for cost in self.costs),
             "gpu_hours": self.gpu_hours,
             "allocations": [holding.model_dump() for holding in self.holdings],
@@ -336,37 +426,8 @@ def _factor(estimate: float, low: float | None, high: float | None) -> str:
 
 def missing_from(run: Run) -> list[str]:
     """Return a sentence for each part of the run's profile, and each rewrite, that failed."""
-    profile = run.get("profile", Profile)
-    return [*(note.text for note in run.all("no_profile", Note)), *(profile.missing if profile else [])]
-
-
-def diagnosis_rows(found: Diagnosis) -> Rows:
-    if found.facts or not found.phase_shares:
-        return [*found.facts, *[("Hardware", found.machine.hardware)] * bool(found.machine.hardware)]
-    speed = f"{found.samples_per_second:,.1f} samples a second"
-    # One id for each sample is no sequence. In a batch of sequences, the first dimension may be time.
-    if found.tokens_per_second and found.tokens_per_second > found.samples_per_second:
-        speed = f"{found.tokens_per_second:,.0f} tokens a second"
-    rows = [
-        ("Update", f"{duration(found.update_seconds)}, after {duration(found.startup_seconds)} of start-up"),
-        ("Time in", profile_text.phases(found.phase_shares)),
-        ("Peak memory", size(found.peak_bytes) + (" a rank" if found.machine.ranks > 1 else "")),
-        ("Throughput", speed),
-        ("Model", f"{found.parameters:,} parameters, computing in {found.dtype}"),
-    ]
-    rows += [("Hardware", found.machine.hardware)] if found.machine.hardware else []
-    if found.mfu and found.peak_flops:
-        peak = f"{found.peak_flops / 1e12:.3g} TFLOP/s"
-        source = "the datasheet's peak" if found.peak_source == "datasheet" else "a measured matmul peak"
-        rows.append(("MFU", f"{found.mfu:.1%} of {source} of {peak}"))
+    profile = run.get(tables.PROFILE)
     return [
-        *rows,
-        (
-            "Noise",
-            f"about {found.noise:.1%} between identical runs; a gain of {found.detectable_gain:.0%} can be shown",
-        ),
-        (
-            "Repeats",
-            f"yes, {'bit for bit' if found.repeats == 'bitwise' else 'up to rounding'}, as Outpace seeds and runs it",
-        ),
+        *(note.text for note in run.all(tables.NO_PROFILE)),
+        *(profile.missing if profile else []),
     ]

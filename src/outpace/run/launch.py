@@ -1,6 +1,6 @@
-"""One running job, which the harness steers from gate to gate.
+"""One running job, which the harness advances from gate to gate.
 
-Every rank stops after its first update, and then after whichever update it is sent to.
+Every rank stops after its first update, and then after whichever update the harness names.
 """
 
 import contextlib
@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from outpace import clock
+from outpace.debug_log import log
 from outpace.job.layout import Layout
 from outpace.job.variant import Variant
-from outpace.run import advice, managers, self_contained, triage
-from outpace.run.failure import FATAL, Cause, LaunchFailed
+from outpace.run.failures import advice, self_contained, triage
+from outpace.run.failures.failure import FATAL, Cause, LaunchFailed
+from outpace.run.isolation import managers
 from outpace.run.listener import Event
 from outpace.run.mode import Mode
-from outpace.run.place import Peer, Place
+from outpace.run.places.place import Peer, Place
 from outpace.units import count, duration
 
 _IDLE_SECONDS = 60.0
@@ -32,20 +34,23 @@ class Limits:
     silence_seconds: float
     """The longest that a job may work without an update."""
     deadline: float = float("inf")
-    """On the budget's clock."""
+    """When the launch runs out of time, by `clock.now`."""
     interrupted: threading.Event = field(default_factory=threading.Event)
 
 
 @dataclass(frozen=True)
 class Gate:
+    """What was measured on the way from one gate to the next."""
+
     seconds: float
-    """Since the last gate, by the harness's clock."""
+    """The time since the last gate, by the harness's clock."""
     inside_seconds: float
+    """The slowest rank's time since the last gate, by its own clock."""
     compiles: int
 
 
 @dataclass
-class Rank:
+class RankProcess:
     connection: Peer
     facts: Event
     description: Event = field(default_factory=dict)
@@ -69,16 +74,22 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         self._execution.close()
 
     def restart(self, variant: Variant, mode: Mode) -> None:
-        """Start again in the same workspace, where the files that the job wrote still are."""
+        """Start again in the same workspace, keeping the files that the job wrote."""
         self._execution.stop()
         self._start(variant, mode)
 
     def _start(self, variant: Variant, mode: Mode) -> None:
+        log.debug(
+            "launching %s as `%s`, changed files: %s",
+            variant.key,
+            variant.command.text(),
+            list(variant.files),
+        )
         self.update = 0
         self._variant = variant
         self._is_explained = False
         self._is_observed = mode.observe
-        self.ranks: list[Rank] = []
+        self.ranks: list[RankProcess] = []
         self._notes: dict[str, str] = {}
         self._lost_rank_at: float | None = None
         self._execution.start(variant, mode)
@@ -98,23 +109,26 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         )
 
     def ask(self, order: str, **fields: Any) -> list[Event]:
-        """Each rank's answer, while they stay at the gate."""
+        """Send an order to every rank at the gate, and return their answers."""
         return self._exchange(order, **fields)
 
     def freeze(self) -> None:
-        """Only at a gate: a rank frozen inside a collective would time out."""
+        """Suspend the job's processes.
+
+        Call it only at a gate: a rank frozen inside a collective would time out.
+        """
         self._execution.freeze(True)
 
     def thaw(self) -> None:
         self._execution.freeze(False)
 
     def sources(self) -> dict[str, bool]:
-        """The project's modules that were imported, and whether each came from the workspace on every rank."""
+        """Map each imported project module to whether every rank loaded it from the workspace."""
         found = [entry for rank in self.ranks for entry in rank.facts["sources"].items()]
         return dict(sorted(found, key=lambda entry: not entry[1]))
 
     def read(self, name: str) -> bytes | None:
-        """A file in the job's `TMPDIR`."""
+        """Return the content of a file in the job's `TMPDIR`, or None if it is missing."""
         return self._execution.read(name)
 
     def written(self, most_bytes: int) -> dict[str, bytes]:
@@ -147,12 +161,16 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         rank = next((rank for rank in self.ranks if rank.connection == connection), None)
         if kind == "note":
             self._notes[event["what"]] = event["detail"]
-        elif kind == "hold":  # it ends when the harness turns to this launch
+        elif kind == "hold":  # the rank waits until the harness turns to this launch
             connection.send("advance")
         elif kind == "rank":
             if any(other.facts["rank"] == event["rank"] for other in self.ranks):
-                raise self._failure("probe", "trains in several processes that share no process group")
-            self.ranks = sorted([*self.ranks, Rank(connection, event)], key=lambda rank: rank.facts["rank"])
+                raise self._failure(
+                    "probe", "trains in several processes that share no process group"
+                )
+            self.ranks = sorted(
+                [*self.ranks, RankProcess(connection, event)], key=lambda rank: rank.facts["rank"]
+            )
         elif rank and kind == "closed":
             self._lost_rank_at = self._lost_rank_at or time.monotonic()
         elif rank and kind in ("description", "epilogue"):
@@ -168,20 +186,28 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         state = self._execution.state()
         if state.status is not None:
             if status := state.status:
-                how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+                how = (
+                    f"was killed by signal {-status}"
+                    if status < 0
+                    else f"exited with status {status}"
+                )
                 raise self._failure("crashed", how)
-            # A script may go on after its training has failed, and end well.
+            # A script may go on after its training has failed, and exit with status 0.
             if "step_failed" in self._notes or triage.read(self.output()).machine_fault:
                 raise self._failure("crashed", "failed, though its script went on")
             done = self._updates_done()
-            raise self._failure("ended", f"ended after {count(done, 'update')}" if done else "ended with no update")
+            raise self._failure(
+                "ended", f"ended after {count(done, 'update')}" if done else "ended with no update"
+            )
         if self._lost_rank_at and time.monotonic() - self._lost_rank_at > _SECONDS_AFTER_FATAL:
-            # A script may go on after its training has ended well.
-            cause: Cause = "crashed" if "Traceback" in state.output or FATAL.search(state.output) else "ended"
+            # A script may go on after its training has ended normally.
+            has_crashed = "Traceback" in state.output or FATAL.search(state.output)
+            cause: Cause = "crashed" if has_crashed else "ended"
             raise self._failure(cause, "lost its training process")
         if clock.now() > self._limits.deadline:
             raise self._failure(
-                "out_of_time", f"had made {count(self._updates_done(), 'update')} when the time ran out"
+                "out_of_time",
+                f"had made {count(self._updates_done(), 'update')} when the time ran out",
             )
         if problem := watchdog.problem(state.output):
             raise self._failure("hung", problem)
@@ -190,12 +216,13 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             self._examine_start()
 
     def _examine_start(self) -> None:
-        """End a job that will never show an update. Of any other, say once how far it has come."""
+        """End a job that will never show an update. For any other, report its progress once."""
         self._examine_at = time.perf_counter() + _SECONDS_BETWEEN_LOOKS
         waited = f"made no update in {duration(time.perf_counter() - self._started_at)}"
         if "torch" in self._notes or not self._execution.has_loaded_torch():
             self._notes.pop("unprobed", None)
-        elif "unprobed" in self._notes:  # at the second look, when the probe's note cannot still be on its way
+        elif "unprobed" in self._notes:
+            # This is the second check, so the probe's note cannot still be on its way.
             raise self._failure("unseen", waited)
         else:
             self._notes["unprobed"] = ""
@@ -207,8 +234,10 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             progress, step = advice.without_update(self._notes)
             limit = duration(self._limits.silence_seconds)
             self._workspace.say(
-                f"still waiting, for up to {limit}, in case it starts slowly: the job {waited}, and so far {progress}. "
-                f"If you expected an update by now, press Ctrl-C, then: {step[0].lower()}{step[1:]}"
+                f"still waiting, for up to {limit}, in case it starts slowly: "
+                f"the job {waited}, and so far {progress}. "
+                "If you expected an update by now, press Ctrl-C, then: "
+                f"{step[0].lower()}{step[1:]}"
             )
 
     def _updates_done(self) -> int:
@@ -223,13 +252,16 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         notes = {**self._notes, "diverted": "\n".join(state.diverted)}
         if managers.is_in(Layout.of(self._workspace.project, self._variant.command)):
             notes["manager"] = ""
+        if self._workspace.has_seen_update:
+            notes["updated_before"] = ""
         failure = LaunchFailed(cause, detail, output, notes, self._updates_done())
         failure.variant_key = self._variant.key
+        log.debug("%s %s\n%s", self._variant.key, failure.summary, failure.relevant_output())
         return failure
 
 
 class _Watchdog:
-    """Tells a hung job from a slow one. It looks seldom, because it runs during timed turns too."""
+    """Tells a hung job from a slow one. It checks rarely, since it also runs in timed turns."""
 
     def __init__(self, activity: Callable[[], tuple[float, int]], silence_seconds: float) -> None:
         self._read_activity = activity
@@ -237,22 +269,38 @@ class _Watchdog:
         self.progressed()
 
     def progressed(self) -> None:
-        self._progress_at = self._active_at = self._looked_at = time.monotonic()
+        now = time.monotonic()
+        self._progress_at = now
+        self._active_at = now
+        self._looked_at = now
         self._activity = (0.0, 0)
 
     def problem(self, output: str) -> str | None:
+        """Return why the job seems hung, or None if it does not."""
         now = time.monotonic()
         if now - self._progress_at > self._silence_seconds:
             return f"made no update for {duration(self._silence_seconds)}"
         if now - self._looked_at < 10:
             return None
-        seconds, moved = activity = self._read_activity()
-        if abs(seconds - self._activity[0]) > 0.02 * (now - self._looked_at) or abs(moved - self._activity[1]) > 1e5:
+        activity = self._read_activity()
+        seconds, moved = activity
+        if (
+            abs(seconds - self._activity[0]) > 0.02 * (now - self._looked_at)
+            or abs(moved - self._activity[1]) > 1e5
+        ):
             self._active_at = now
-        self._activity, self._looked_at = activity, now
+        self._activity = activity
+        self._looked_at = now
         if now - self._active_at >= _IDLE_SECONDS:
-            return f"hangs: it has used no processor and moved no data for {duration(_IDLE_SECONDS)}"
-        stuck = "Traceback" in output or now - self._active_at >= _SECONDS_AFTER_FATAL  # a collective waits busily
-        if stuck and now - self._progress_at > _SECONDS_AFTER_FATAL and (fatal := FATAL.search(output[-2000:])):
+            return (
+                f"hangs: it has used no processor and moved no data for {duration(_IDLE_SECONDS)}"
+            )
+        # A rank in a collective busy-waits, so after a traceback an active job may be stuck too.
+        stuck = "Traceback" in output or now - self._active_at >= _SECONDS_AFTER_FATAL
+        if (
+            stuck
+            and now - self._progress_at > _SECONDS_AFTER_FATAL
+            and (fatal := FATAL.search(output[-2000:]))
+        ):
             return f'made no progress after printing "{fatal[0]}"'
         return None

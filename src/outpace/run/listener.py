@@ -1,4 +1,4 @@
-"""The harness's end of the channel."""
+"""The harness's end of the channel to the probe."""
 
 import contextlib
 import json
@@ -29,10 +29,11 @@ class Connection:
 
     @property
     def process_id(self) -> int | None:
-        """The sender's, as the harness sees it, where the system tells it."""
+        """The sender's process ID as the harness sees it, or None if the system does not tell."""
         if sys.platform != "linux" or self.stream.family != socket.AF_UNIX:
             return None
-        return int(struct.unpack("3i", self.stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+        credentials = self.stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return int(struct.unpack("3i", credentials)[0])
 
 
 class Listener:
@@ -47,16 +48,18 @@ class Listener:
             os.close(folder)
         else:
             self._server = socket.create_server(("127.0.0.1", 0), backlog=4096)
-        self.address = str(path) if self._server.family == socket.AF_UNIX else self._server.getsockname()
+        self.address = (
+            str(path) if self._server.family == socket.AF_UNIX else self._server.getsockname()
+        )
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._server, selectors.EVENT_READ)
 
     def fileno(self) -> int:
-        """Readable when `poll` has something."""
+        """Return a file descriptor that is readable when `poll` has something to handle."""
         return self._selector.fileno()
 
     def poll(self, seconds: float) -> Iterator[tuple[Connection, Event]]:
-        """The events that arrive next. A connection's last is `closed`."""
+        """Yield the next events, waiting up to `seconds`. A connection's last is `closed`."""
         for key, _ in self._selector.select(seconds):
             if key.data is None:
                 stream, _ = self._server.accept()

@@ -1,7 +1,8 @@
-"""Finds, freezes and ends a launch's processes. Workers leave their group, so a tag in the environment marks them.
+"""Finds, freezes and ends a launch's processes.
 
-A daemon may lose its environment too. On Linux the tag's hash is therefore also in a limit that every child inherits,
-and that the kernel has ignored since version 2.4.
+Workers leave their process group, so a tag in the environment marks them. A daemon may lose its
+environment too. On Linux the tag's hash is therefore also stored in RLIMIT_LOCKS, which every child
+inherits and the kernel has ignored since version 2.4.
 """
 
 import contextlib
@@ -22,34 +23,44 @@ _LAUNCH_BITS = 22
 
 
 def _marks(prefix: str) -> range:
-    """Those of the launch `WORKSPACE-LAUNCH`, or with `WORKSPACE-` of all its launches."""
+    """Return the values of RLIMIT_LOCKS that belong to a tag prefix.
+
+    `WORKSPACE-LAUNCH` gives the one value of that launch, and `WORKSPACE-` those of all the
+    workspace's launches.
+    """
     workspace, _, launch = prefix.rpartition("-")
-    high, low = (int.from_bytes(hashlib.sha256(part.encode()).digest()[:5]) for part in (workspace or prefix, launch))
+    high, low = (
+        int.from_bytes(hashlib.sha256(part.encode()).digest()[:5])
+        for part in (workspace or prefix, launch)
+    )
     first = (high << _LAUNCH_BITS) + (low % (1 << _LAUNCH_BITS) if launch else 0)
     return range(first, first + (1 if launch else 1 << _LAUNCH_BITS))
 
 
 def mark(process_id: int, tag: str) -> None:
+    """Store the tag's hash in the process's RLIMIT_LOCKS, where the system allows it."""
     with contextlib.suppress(psutil.Error, OSError, ValueError, AttributeError):
         psutil.Process(process_id).rlimit(psutil.RLIMIT_LOCKS, (_marks(tag)[0],) * 2)
 
 
 def tagged(prefix: str) -> list[psutil.Process]:
-    found, marks = [], _marks(prefix)
+    """Return the live processes whose tag starts with `prefix`."""
+    found = []
+    marks = _marks(prefix)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             marked = sys.platform == "linux" and process.rlimit(psutil.RLIMIT_LOCKS)[0] in marks
-            if (
-                process.status() != psutil.STATUS_ZOMBIE
-                if marked
-                else process.environ().get(TAG, "").startswith(prefix)
-            ):
+            if marked:
+                matches = process.status() != psutil.STATUS_ZOMBIE
+            else:
+                matches = process.environ().get(TAG, "").startswith(prefix)
+            if matches:
                 found.append(process)
     return found
 
 
 def with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
-    """A child may have cleared its environment."""
+    """Return the processes and their descendants, which may have cleared their environment."""
     family = set(processes)
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -65,6 +76,7 @@ def send(processes: list[psutil.Process], number: signal.Signals) -> None:
 
 
 def reap(prefix: str) -> None:
+    """Kill the processes whose tag starts with `prefix`, and their descendants."""
     give_up = time.monotonic() + 30
     while (processes := with_descendants(tagged(prefix))) and time.monotonic() < give_up:
         send(processes, signal.SIGKILL)
@@ -72,8 +84,9 @@ def reap(prefix: str) -> None:
 
 
 def activity(processes: list[psutil.Process]) -> tuple[float, int]:
-    """Processor seconds used and bytes moved so far."""
-    seconds, moved = 0.0, 0
+    """Return the processor seconds used and the bytes read and written so far."""
+    seconds = 0.0
+    moved = 0
     for process in processes:
         with contextlib.suppress(psutil.Error, AttributeError):  # macOS counts no bytes
             seconds += sum(process.cpu_times()[:4])
@@ -89,18 +102,25 @@ def has_mapped(process: psutil.Process, library: str) -> bool:
 
 
 def remove_tree(folder: Path) -> None:
-    """An overlay's work folder, and whatever a job made, may deny its owner entry."""
+    """Remove a folder, including subfolders that deny their owner access.
+
+    An overlay's work folder does that, and so may anything that a job made.
+    """
     shutil.rmtree(folder, ignore_errors=True)
     pending = [folder] if folder.exists() else []
     while pending:
+        current = pending.pop()
         with contextlib.suppress(OSError):
-            (current := pending.pop()).chmod(stat.S_IRWXU)
-            pending += [child for child in current.iterdir() if child.is_dir() and not child.is_symlink()]
+            current.chmod(stat.S_IRWXU)
+            pending += [
+                child for child in current.iterdir() if child.is_dir() and not child.is_symlink()
+            ]
     shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    # The guardian: its input closes when the harness ends, however that happens.
+    # The guardian process, which cleans up. Its input closes when the harness ends, however that
+    # happens.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it to every process of a job
     sys.stdin.buffer.read()
     reap(sys.argv[1])

@@ -1,4 +1,4 @@
-"""The place where a run's launches happen: its isolation, its scratch space, and the guardian that cleans up."""
+"""The workspace of a run's launches: isolation, scratch space, and the guardian that cleans up."""
 
 import compileall
 import contextlib
@@ -16,14 +16,15 @@ from pathlib import Path
 
 import outpace.probe
 from outpace.errors import OutpaceError
-from outpace.run import bubblewrap, copy, landlock, managers, preload, processes, refusals, seal
-from outpace.run.sandbox import Request, Sandbox, Seal
+from outpace.run import processes
+from outpace.run.isolation import bubblewrap, copy, landlock, managers, preload, refusals, seal
+from outpace.run.isolation.sandbox import Sandbox, SandboxRequest, Seal
 
 
 @dataclass(frozen=True)
 class Isolation:
-    works: Callable[[Request], bool]
-    prepare: Callable[[Request], Sandbox]
+    works: Callable[[SandboxRequest], bool]
+    prepare: Callable[[SandboxRequest], Sandbox]
 
 
 ISOLATIONS = {
@@ -32,8 +33,9 @@ ISOLATIONS = {
     "copy": Isolation(lambda request: True, copy.prepare),
 }
 UNPROTECTED = (
-    "Neither bubblewrap nor Landlock works here, so Outpace cannot guarantee that a trial leaves your files "
-    "alone: native code that writes by absolute path, or through a link, could overwrite a checkpoint."
+    "Neither bubblewrap nor Landlock works here, so Outpace cannot guarantee that a trial leaves "
+    "your files alone: native code that writes by absolute path, or through a link, could "
+    "overwrite a checkpoint."
 )
 
 
@@ -46,13 +48,13 @@ class Workspace:
     outputs: list[Path] = field(default_factory=list)
     """The job's output folders that get an overlay."""
     protected: list[Path] = field(default_factory=list)
-    """All of its output folders. A cache that overlaps one is not made writable."""
+    """All of the job's output folders. A cache that overlaps one is not made writable."""
     consents: Callable[[str], bool] = lambda warning: False
     """Asks the user whether to go on in spite of a warning."""
     say: Callable[[str], None] = lambda line: None
     """Shows the user a line of progress."""
     has_seen_update: bool = False
-    """From then on, a slow start needs no explanation."""
+    """Whether any launch has made an update. From then on, a slow start needs no explanation."""
     wanted_isolation: str = "auto"
     closing: threading.Event = field(default_factory=threading.Event)
     """Set when the run is interrupted, for the launches on other threads."""
@@ -63,37 +65,47 @@ class Workspace:
     def probe_folder(self) -> Path:
         return self.scratch / "probe"
 
-    def new_request(self) -> Request:
+    def new_request(self) -> SandboxRequest:
         scratch = self.scratch / str(next(self._numbers))
         (scratch / "tmp").mkdir(parents=True)
-        return Request(self.project, scratch, {}, [], self.outputs)
+        return SandboxRequest(self.project, scratch, {}, [], self.outputs)
 
-    def sealed(self, request: Request, also_hidden: Sequence[Path] = ()) -> Request:
+    def sealed(self, request: SandboxRequest, also_hidden: Sequence[Path] = ()) -> SandboxRequest:
+        """Return `request` sealed, so that the job can read neither secrets nor `also_hidden`."""
         closed = Seal(seal.hidden(self.project, self.scratch, also_hidden), [self.probe_folder])
-        # A copy of the project would hold them again.
+        # Empty the hidden files of the project, since a copy of the project would expose them.
         copies = {
             str(path.relative_to(self.project)): b""
             for path in also_hidden
             if path.is_relative_to(self.project) and path.is_file()
         }
-        return replace(request, files={**request.files, **seal.without_keys(self.project), **copies}, seal=closed)
+        return replace(
+            request,
+            files={**request.files, **seal.without_keys(self.project), **copies},
+            seal=closed,
+        )
 
     def can_seal(self) -> bool:
-        return self.isolation != "copy" and ISOLATIONS[self.isolation].works(self.sealed(self.new_request()))
+        return self.isolation != "copy" and ISOLATIONS[self.isolation].works(
+            self.sealed(self.new_request())
+        )
 
     def cache_of(self, key: str) -> Path:
-        """Where one sealed variant keeps what it compiles, for its later launches."""
+        """Return the folder where one sealed variant keeps what it compiles, for later launches."""
         folder = self.scratch / "caches" / key
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
     def allow_outputs(self, folders: list[str]) -> None:
-        self.protected = wanted = [(self.project / os.path.expanduser(folder)).resolve() for folder in folders]
+        self.protected = wanted = [
+            (self.project / os.path.expanduser(folder)).resolve() for folder in folders
+        ]
         if self.isolation == "bubblewrap":
             self.outputs = bubblewrap.usable_outputs(replace(self.new_request(), outputs=wanted))
 
     def choose_isolation(self, wanted: str, consents: Callable[[str], bool]) -> None:
-        self.consents, self.wanted_isolation = consents, wanted
+        self.consents = consents
+        self.wanted_isolation = wanted
         names = list(ISOLATIONS) if wanted == "auto" else [wanted]
         name = next((name for name in names if ISOLATIONS[name].works(self.new_request())), None)
         if name is None:
@@ -101,7 +113,10 @@ class Workspace:
         self.settle_for(name)
 
     def settle_for(self, name: str) -> None:
-        """The best kind that works where the trials run."""
+        """Use the isolation `name`, the best that works where the trials run.
+
+        Falling back to `copy` needs the user's consent.
+        """
         if (
             name == "copy"
             and self.wanted_isolation != "copy"
@@ -111,13 +126,19 @@ class Workspace:
                 f"{UNPROTECTED} Nothing was run.",
                 "Install bubblewrap 0.11 or later, or accept the risk with `--isolation copy`.",
             )
-        self.isolation, self._accepted_copy = name, self._accepted_copy or name == "copy"
+        self.isolation = name
+        self._accepted_copy = self._accepted_copy or name == "copy"
 
 
 @contextlib.contextmanager
 def open_workspace(project: Path, owner: str = "") -> Iterator[Workspace]:
-    """The caller holds the project's lock, so any process with the project's tag is a stray."""
-    prefix = hashlib.sha256(os.fsencode(project) + (os.uname().nodename + owner).encode()).hexdigest()[:16]
+    """Create a workspace, and remove it and its processes when the block ends.
+
+    The caller holds the project's lock, so any process that already has the project's tag is a
+    stray and is killed.
+    """
+    identity = os.fsencode(project) + (os.uname().nodename + owner).encode()
+    prefix = hashlib.sha256(identity).hexdigest()[:16]
     processes.reap(prefix)
     scratch = Path(tempfile.mkdtemp(prefix="outpace-", dir=_scratch_base(project))).resolve()
     workspace = Workspace(project, scratch, f"{prefix}-{scratch.name}-")
@@ -129,13 +150,17 @@ def open_workspace(project: Path, owner: str = "") -> Iterator[Workspace]:
         start_new_session=True,
     )
     try:
-        # A copy under another name, so that nothing else of the harness's environment is on the job's path.
+        # Copy the probe under another name, so that nothing else of the harness's environment is on
+        # the job's path.
         package = workspace.probe_folder / "_outpace_probe"
-        package.mkdir(parents=True)
-        for source in Path(outpace.probe.__file__).parent.glob("*.py"):
-            shutil.copyfile(source, package / source.name)
+        root = Path(outpace.probe.__file__).parent
+        for source in root.rglob("*.py"):  # without their modes, which may be read-only
+            target = package / source.relative_to(root)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
         (package / "sitecustomize.py").rename(workspace.probe_folder / "sitecustomize.py")
-        compileall.compile_dir(workspace.probe_folder, quiet=2)  # a sandbox could not keep what it compiles
+        # Compile it now, since a sandbox could not keep what it compiles.
+        compileall.compile_dir(workspace.probe_folder, quiet=2)
         refusals.write_stand_ins(workspace.probe_folder / "bin")
         managers.write_stand_ins(workspace.probe_folder / "bin")
         preload.build(workspace.probe_folder)
@@ -145,8 +170,13 @@ def open_workspace(project: Path, owner: str = "") -> Iterator[Workspace]:
 
 
 def _scratch_base(project: Path) -> Path:
-    """An overlay's upper folder may not lie inside the folder that it covers."""
+    """Return a writable temporary folder outside the project.
+
+    An overlay's upper folder may not lie inside the folder that it covers.
+    """
     for base in map(Path, (tempfile.gettempdir(), "/tmp", "/var/tmp")):
         if os.access(base, os.W_OK) and not base.resolve().is_relative_to(project):
             return base
-    raise OutpaceError(f"No temporary folder lies outside {project}.", "Run Outpace in the job's own folder.")
+    raise OutpaceError(
+        f"No temporary folder lies outside {project}.", "Run Outpace in the job's own folder."
+    )

@@ -1,4 +1,4 @@
-"""All that is believed about a space, before and after its trials."""
+"""The priors over a space, and the models fitted to its trials."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,12 +14,12 @@ from outpace.search.models import Conditions, Design, Models, Prior, design, no_
 from outpace.search.regression import Advice, Inputs, Regression
 from outpace.search.results import Fate, Result
 from outpace.search.space import Array, Rows, Space
-from outpace.search.transfer import Source, Transfer
+from outpace.search.transfer import PastStudy, Transfer
 
-_HURDLE = 0.005
-"""What a change is assumed to cost, so that one which does nothing is left out."""
-_HOPE = 0.03
-"""What the first value of a setting is assumed to give, when only the user knows the setting."""
+_CHANGE_PENALTY = 0.005
+"""The slowdown assumed for each change, so that one which does nothing is left out."""
+_DECLARED_GAIN = 0.03
+"""The gain assumed for the first value of a setting that is not in the catalogue."""
 _SLOW_START_SECONDS = 45.0
 
 
@@ -30,10 +30,10 @@ class Problem:
     space: Space
     prior: Prior = no_prior
     conditions: Conditions = field(default_factory=Conditions)
-    experience: Sequence[Source] = ()
-    """Most similar first."""
+    experience: Sequence[PastStudy] = ()
+    """Earlier searches, most similar first."""
     trial_seconds: float | None = None
-    """About what a trial of the baseline costs. None where all trials cost the same."""
+    """The approximate cost of a trial of the baseline, or None where all trials cost the same."""
     without: frozenset[str] = frozenset()
     """Parts of the search that a benchmark leaves out."""
 
@@ -51,6 +51,7 @@ class Problem:
         return self._design(self.space.all_rows)
 
     def design(self, rows: Rows) -> Design:
+        """Return each model's inputs for these points."""
         return self._whole_design if rows is self.space.all_rows else self._design(rows)
 
     def _design(self, rows: Rows) -> Design:
@@ -59,24 +60,38 @@ class Problem:
         others = [self._transfer.guess(columns, guess)] if self._transfer else []
         if self.space.has_baseline:
             declared = np.array([not dimension.known for dimension in self.space.dimensions])
-            hopes = (rows > 0) * (_HURDLE - declared * _HOPE / np.maximum(rows, 1))
-            guess = guess | {"time": replace(guess["time"], mean=guess["time"].mean + hopes.sum(axis=1))}
+            shifts = (rows > 0) * (
+                _CHANGE_PENALTY - declared * _DECLARED_GAIN / np.maximum(rows, 1)
+            )
+            time = replace(guess["time"], mean=guess["time"].mean + shifts.sum(axis=1))
+            guess = guess | {"time": time}
         return design(self.kernel.encode(columns), guess, *others)
 
     def cost_inputs(self, rows: Rows) -> Inputs:
-        slow = np.asarray(rows[:, [d.slow_start for d in self.space.dimensions]].any(axis=1), dtype=float)
+        """Return the inputs of the model of how long a trial takes."""
+        slow = np.asarray(
+            rows[:, [d.slow_start for d in self.space.dimensions]].any(axis=1), dtype=float
+        )
         seconds = (self.trial_seconds or 1.0) + _SLOW_START_SECONDS * slow
         advice = Advice(np.log(seconds), 0.7 * slow[:, None], offset=0.3)
         return Inputs(self.kernel.encode(self.space.columns(rows)), (advice,))
 
 
 class Beliefs:
+    """The models and conflicts of a problem, fitted to the results of the trials in `rows`."""
+
     def __init__(self, problem: Problem, rows: Rows, results: list[Result]) -> None:
-        self.problem, self.rows, self.results = problem, rows, results
+        self.problem = problem
+        self.rows = rows
+        self.results = results
         if "attribution" in problem.without or not problem.space.has_baseline:
-            results = [Result(fate="unknown") if r.fate in ("broken", "wrong") else r for r in results]
+            results = [
+                Result(fate="unknown") if r.fate in ("broken", "wrong") else r for r in results
+            ]
         self._tried = problem.design(rows)
-        self.models = Models(problem.kernel, self._tried, results, problem.conditions, problem.without)
+        self.models = Models(
+            problem.kernel, self._tried, results, problem.conditions, problem.without
+        )
         self.conflicts: dict[Fate, Conflicts] = {
             "broken": conflicts.attribute(
                 rows[[r.fate == "broken" for r in results]],
@@ -85,17 +100,27 @@ class Beliefs:
             "wrong": conflicts.attribute_to_settings(
                 rows[[r.fate == "wrong" for r in results]],
                 rows[[r.fate == "ran" and r.verified for r in results]],
-                [all(type(value) in (int, float) for value in d.values[1:]) for d in problem.space.dimensions],
+                [
+                    all(type(value) in (int, float) for value in d.values[1:])
+                    for d in problem.space.dimensions
+                ],
             ),
         }
 
     @cached_property
     def ranking(self) -> list[int]:
-        """The trials that ran, best first. The model judges them, since one reading may be lucky."""
-        ran = [index for index, result in enumerate(self.results) if result.fate == "ran" and result.speed]
+        """The indexes of the trials that ran, best first.
+
+        The model ranks them, since one measurement may be lucky.
+        """
+        ran = [
+            index
+            for index, result in enumerate(self.results)
+            if result.fate == "ran" and result.speed
+        ]
         time = self.models.time.predict(self._tried["time"])[0]
         if self.problem.space.has_baseline:
-            time = time + _HURDLE * (self.rows > 0).sum(axis=1)
+            time = time + _CHANGE_PENALTY * (self.rows > 0).sum(axis=1)
         doubtful = self.conflicts["wrong"].chance_to_pass(self.rows) < 0.5
         return sorted(ran, key=lambda index: (doubtful[index], time[index]))
 
@@ -107,20 +132,36 @@ class Beliefs:
         return {name for result in self.results for name in result.without_effect} - effective
 
     def gain(self, points: Design) -> tuple[Array, Array]:
-        """The mean and deviation of the log of each point's speedup over the best trial, or else over the median."""
+        """Return the mean and deviation of the log of each point's speedup over the best trial.
+
+        Until a trial has run, the speedup is over the median of the points.
+        """
         if not self.ranking:
             time, deviation = self.models.time.predict(points["time"])
             return np.median(time) - time, np.zeros_like(deviation)
-        time, deviation = self.models.time.compare(points["time"], self._tried["time"][np.array(self.ranking[:1])])
+        time, deviation = self.models.time.compare(
+            points["time"], self._tried["time"][np.array(self.ranking[:1])]
+        )
         return -time, deviation
 
     def seconds(self, rows: Rows) -> Array:
+        """Return the expected duration of each point's trial, or zeros if all cost the same."""
         if self.problem.trial_seconds is None:
             return np.zeros(len(rows))
         return np.exp(self._cost.predict(self.problem.cost_inputs(rows))[0])
 
     @cached_property
     def _cost(self) -> Regression:
-        timed = {index: r.seconds for index, r in enumerate(self.results) if r.fate == "ran" and r.seconds}
+        timed = {
+            index: r.seconds
+            for index, r in enumerate(self.results)
+            if r.fate == "ran" and r.seconds
+        }
         readings = Readings.of(list(timed), np.log(list(timed.values())), 0, 0.25)
-        return Regression(self.problem.kernel, self.problem.cost_inputs(self.rows), readings, 0.12, calibrated=False)
+        return Regression(
+            self.problem.kernel,
+            self.problem.cost_inputs(self.rows),
+            readings,
+            0.12,
+            calibrated=False,
+        )

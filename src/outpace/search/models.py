@@ -22,7 +22,10 @@ Design = dict[Quantity, Inputs]
 SCALE: dict[Quantity, float] = {"time": 0.06, "memory": 0.08, "works": 0.6}
 """How much one setting is expected to move each quantity, beyond what the prior knows."""
 _BLAME_MEMORY = 0.25
-"""Other failures are rarer than this, so at such odds of not fitting, memory is the likelier cause."""
+"""The chance of not fitting above which a failure of unknown cause is blamed on memory.
+
+Other failures are rarer than this, so memory is then the likelier cause.
+"""
 _TIME_OFFSET = 30.0
 
 
@@ -32,7 +35,7 @@ class Conditions:
     noise: float = 0.02
     """The relative deviation of one trial's speed."""
     has_baseline: bool = False
-    """The first result is a baseline's."""
+    """Whether the first result is the baseline's."""
 
 
 def no_prior(columns: Columns) -> Guess:
@@ -46,11 +49,13 @@ def no_prior(columns: Columns) -> Guess:
 
 
 def design(encoded: Array, *guesses: Guess) -> Design:
-    return {quantity: Inputs(encoded, tuple(guess[quantity] for guess in guesses)) for quantity in SCALE}
+    return {
+        quantity: Inputs(encoded, tuple(guess[quantity] for guess in guesses)) for quantity in SCALE
+    }
 
 
 class Models:
-    """`without` names parts that a benchmark leaves out."""
+    """The time, memory and feasibility models. `without` names parts that a benchmark omits."""
 
     def __init__(
         self,
@@ -60,8 +65,10 @@ class Models:
         conditions: Conditions,
         without: frozenset[str] = frozenset(),
     ) -> None:
-        # A peak that was survived shows that the room is at least that large.
-        survived = max((result.peak_bytes or 0 for result in results if result.fate == "ran"), default=0)
+        # The capacity is at least the highest peak of a trial that ran.
+        survived = max(
+            (result.peak_bytes or 0 for result in results if result.fate == "ran"), default=0
+        )
         self._capacity = conditions.capacity_bytes and max(conditions.capacity_bytes, survived)
         self._without = without
         if "memory" in without:
@@ -73,26 +80,37 @@ class Models:
 
         def fit(quantity: Quantity) -> Regression:
             calibrated = quantity == "time" and "calibration" not in without
-            return Regression(kernel, tried[quantity], self.readings[quantity], SCALE[quantity], calibrated)
+            return Regression(
+                kernel, tried[quantity], self.readings[quantity], SCALE[quantity], calibrated
+            )
 
         blamed = np.zeros(len(results), dtype=bool)
         self.readings["memory"] = reading.memory_readings(results, self._capacity, blamed)
         self.memory = fit("memory")
-        if (blamed := (fates == "unknown") & (1 - self._fits(tried) > _BLAME_MEMORY)).any():
+        blamed = (fates == "unknown") & (1 - self._fits(tried) > _BLAME_MEMORY)
+        if blamed.any():
             self.readings["memory"] = reading.memory_readings(results, self._capacity, blamed)
             self.memory = fit("memory")
-        unexplained = (fates == "unknown") & ~blamed | (fates == "out_of_memory") & (not self._capacity)
+        unexplained = (fates == "unknown") & ~blamed
+        if not self._capacity:
+            unexplained |= fates == "out_of_memory"
         self.readings["works"] = reading.works_readings(results, unexplained)
-        self.time, self._works = fit("time"), fit("works")
+        self.time = fit("time")
+        self._works = fit("works")
 
     def chance_to_run(self, points: Design) -> Array:
         if "feasibility" in self._without:
             return self._fits(points)
         mean, deviation = self._works.predict(points["works"])
-        return np.asarray(self._fits(points) * ndtr(mean / np.hypot(deviation, reading.WORKS_NOISE)))
+        return np.asarray(
+            self._fits(points) * ndtr(mean / np.hypot(deviation, reading.WORKS_NOISE))
+        )
 
     def _fits(self, points: Design) -> Array:
+        """Return the probability that each point fits in memory."""
         if not self._capacity:
             return np.ones(len(points["memory"].encoded))
         mean, deviation = self.memory.predict(points["memory"])
-        return np.asarray(ndtr((reading.log_gib(self._capacity) - mean) / np.hypot(deviation, 0.03)))
+        return np.asarray(
+            ndtr((reading.log_gib(self._capacity) - mean) / np.hypot(deviation, 0.03))
+        )

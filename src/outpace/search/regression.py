@@ -24,7 +24,7 @@ class Advice:
 
     mean: Array
     doubts: Array
-    """One column for each way in which it may be off, by one standard deviation."""
+    """One column for each way in which the mean may be off, scaled to one standard deviation."""
     offset: float = 0.0
     """The deviation of an error that all points share."""
 
@@ -35,7 +35,10 @@ class Inputs:
     advice: tuple[Advice, ...]
 
     def __getitem__(self, rows: Rows) -> "Inputs":
-        return Inputs(self.encoded[rows], tuple(Advice(a.mean[rows], a.doubts[rows], a.offset) for a in self.advice))
+        return Inputs(
+            self.encoded[rows],
+            tuple(Advice(a.mean[rows], a.doubts[rows], a.offset) for a in self.advice),
+        )
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,14 @@ class _Hypothesis:
     scale: float
     """The deviation of one setting's effect, beyond the advice."""
     trusted: tuple[bool, ...] | None
-    """None takes all advice at its word."""
+    """Whether each piece of advice is trusted. None fixes every coefficient at 1."""
     noise: float = 1.0
-    """A factor on the readings' own."""
+    """A factor on the readings' own noise."""
 
     def mean_and_features(self, inputs: Inputs) -> tuple[Array, Array]:
         if self.trusted is None:
-            return np.sum([a.mean for a in inputs.advice], axis=0), np.hstack([a.doubts for a in inputs.advice])
+            total = np.sum([a.mean for a in inputs.advice], axis=0)
+            return total, np.hstack([a.doubts for a in inputs.advice])
         advice = list(zip(inputs.advice, self.trusted, strict=True))
         mean = np.sum([_WEIGHTS[trusted][0] * a.mean for a, trusted in advice], axis=0)
         own = [_WEIGHTS[trusted][1] * a.mean[:, None] for a, trusted in advice]
@@ -57,54 +61,81 @@ class _Hypothesis:
 
 
 class Regression:
-    """With `calibrated`, empirical Bayes picks the size of the effects and the noise, and which advice to trust."""
+    """The posterior of one quantity, given advice and readings.
 
-    def __init__(self, kernel: Kernel, inputs: Inputs, readings: Readings, scale: float, calibrated: bool) -> None:
-        self._kernel, self._inputs, self._readings = kernel, inputs[readings.rows], readings
+    With `calibrated`, empirical Bayes picks the size of the effects and the noise, and which advice
+    to trust.
+    """
+
+    def __init__(
+        self, kernel: Kernel, inputs: Inputs, readings: Readings, scale: float, calibrated: bool
+    ) -> None:
+        self._kernel = kernel
+        self._inputs = inputs[readings.rows]
+        self._readings = readings
         self._likeness = kernel(self._inputs.encoded, self._inputs.encoded)
         self._offset = sum(advice.offset**2 for advice in inputs.advice)
-        beliefs = _beliefs(scale, len(inputs.advice)) if calibrated else {_Hypothesis(scale, None): 0.0}
-        fits = {hypothesis: self._fit(hypothesis) for hypothesis in beliefs}
-        self._hypothesis = max(beliefs, key=lambda hypothesis: beliefs[hypothesis] + fits[hypothesis].log_evidence)
+        log_priors = (
+            _log_priors(scale, len(inputs.advice))
+            if calibrated
+            else {_Hypothesis(scale, None): 0.0}
+        )
+        fits = {hypothesis: self._fit(hypothesis) for hypothesis in log_priors}
+        self._hypothesis = max(
+            log_priors,
+            key=lambda hypothesis: log_priors[hypothesis] + fits[hypothesis].log_evidence,
+        )
         self._posterior = fits[self._hypothesis]
         self._features = self._hypothesis.mean_and_features(self._inputs)[1]
 
     def _fit(self, hypothesis: _Hypothesis) -> Posterior:
         mean, features = hypothesis.mean_and_features(self._inputs)
         covariance = hypothesis.scale**2 * self._likeness + features @ features.T + self._offset
-        return Posterior(mean, covariance, replace(self._readings, noise=hypothesis.noise * self._readings.noise))
+        return Posterior(
+            mean, covariance, replace(self._readings, noise=hypothesis.noise * self._readings.noise)
+        )
 
     def _prior(self, inputs: Inputs) -> tuple[Array, Array, Array]:
+        """Return the points' prior mean, their features, and their covariance with the readings."""
         mean, features = self._hypothesis.mean_and_features(inputs)
         likeness = self._kernel(inputs.encoded, self._inputs.encoded)
-        return mean, features, self._hypothesis.scale**2 * likeness + features @ self._features.T + self._offset
+        cross = self._hypothesis.scale**2 * likeness + features @ self._features.T + self._offset
+        return mean, features, cross
 
     def _conditioned(self, mean: Array, variance: Array, cross: Array) -> tuple[Array, Array]:
         left = np.maximum(variance - self._posterior.explained(cross), 1e-12)
         return mean + cross @ self._posterior.weights, np.sqrt(left)
 
     def predict(self, inputs: Inputs) -> tuple[Array, Array]:
-        """The mean and the deviation at each point."""
+        """Return the mean and the deviation at each point."""
         mean, features, cross = self._prior(inputs)
-        variance = self._hypothesis.scale**2 * self._kernel.variance + (features**2).sum(axis=1) + self._offset
+        variance = (
+            self._hypothesis.scale**2 * self._kernel.variance
+            + (features**2).sum(axis=1)
+            + self._offset
+        )
         return self._conditioned(mean, variance, cross)
 
     def compare(self, inputs: Inputs, reference: Inputs) -> tuple[Array, Array]:
-        """The mean and the deviation of each point's difference from one other point."""
-        mean, features, cross = (a - b for a, b in zip(self._prior(inputs), self._prior(reference), strict=True))
+        """Return the mean and the deviation of each point's difference from `reference`."""
+        mean, features, cross = (
+            a - b for a, b in zip(self._prior(inputs), self._prior(reference), strict=True)
+        )
         apart = 2 * (self._kernel.variance - self._kernel(inputs.encoded, reference.encoded)[:, 0])
-        return self._conditioned(mean, self._hypothesis.scale**2 * apart + (features**2).sum(axis=1), cross)
+        return self._conditioned(
+            mean, self._hypothesis.scale**2 * apart + (features**2).sum(axis=1), cross
+        )
 
     def weight(self, advice: int) -> float:
-        """How much of that advice has come true here: 1 is all of it."""
+        """Return the fitted coefficient of that piece of advice: 1 means that it held in full."""
         if self._hypothesis.trusted is None:
             return 1.0
         mean, deviation = _WEIGHTS[self._hypothesis.trusted[advice]]
         return mean + deviation * float(self._features[:, advice] @ self._posterior.weights)
 
 
-def _beliefs(scale: float, advisers: int) -> dict[_Hypothesis, float]:
-    """The log of each hypothesis's probability before any trial."""
+def _log_priors(scale: float, advisers: int) -> dict[_Hypothesis, float]:
+    """Return the log of each hypothesis's probability before any trial."""
     return {
         _Hypothesis(scale * factor, trusted, noise): math.log(chance)
         + sum(math.log(_TRUST if t else 1 - _TRUST) for t in trusted)

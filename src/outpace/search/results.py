@@ -11,8 +11,11 @@ from pydantic import BaseModel, Field
 from outpace.search.gaussian import Readings
 
 Fate = Literal["ran", "out_of_memory", "broken", "wrong", "machine_fault", "unknown", "no_effect"]
-"""`broken` is a crash that the settings caused; `unknown`, a failure whose cause nobody saw; `no_effect`, a trial
-with a change that did not reach the job or never ran."""
+"""How a trial ended.
+
+`broken` is a crash that the settings caused; `unknown`, a failure whose cause was not seen;
+`no_effect`, a trial with a change that did not reach the job or never ran.
+"""
 
 _MEMORY_NOISE = 0.04
 WORKS_NOISE = 0.5
@@ -22,15 +25,15 @@ _SLOW_NOISE = 0.12
 class Result(BaseModel, frozen=True, allow_inf_nan=False):
     fate: Fate = "ran"
     speed: float | None = Field(default=None, gt=0)
-    """Higher is better, in any unit that one search keeps to."""
+    """The speed, in any unit that is the same throughout one search. Higher is better."""
     peak_bytes: int | None = Field(default=None, gt=0)
     needed_bytes: int | None = Field(default=None, gt=0)
-    """After running out of memory: the peak would have been at least this."""
+    """After running out of memory, a lower bound on what the peak would have been."""
     seconds: float | None = Field(default=None, gt=0)
     verified: bool = True
-    """False when nobody looked whether it computes the same thing."""
+    """Whether the trial was checked to compute the same thing."""
     without_effect: tuple[str, ...] = Field(default=(), exclude=True)
-    """The dimensions that had none. That is a fact of one job, so it is never stored as experience."""
+    """The dimensions that had no effect. That is true of one job only, so it is never stored."""
 
 
 def log_gib(count_bytes: float) -> float:
@@ -38,15 +41,28 @@ def log_gib(count_bytes: float) -> float:
 
 
 def time_readings(results: Sequence[Result], noise: float, has_baseline: bool) -> Readings:
-    """Of the log of the time. A slow point tells mostly that it is slow, so it is not fitted closely."""
-    rows = [row for row, result in enumerate(results) if result.speed and result.fate in ("ran", "out_of_memory")]
+    """Return readings of the log of the time.
+
+    A slow point tells mostly that it is slow, so it gets more noise and is not fitted closely.
+    """
+    rows = [
+        row
+        for row, result in enumerate(results)
+        if result.speed and result.fate in ("ran", "out_of_memory")
+    ]
     values = -np.log([results[row].speed or 1.0 for row in rows])
-    slowness = np.maximum(values - (values[:1].sum() if has_baseline else values.min(initial=np.inf)), 0)
+    reference = values[:1].sum() if has_baseline else values.min(initial=np.inf)
+    slowness = np.maximum(values - reference, 0)
     return Readings.of(rows, values, 0, np.hypot(noise, _SLOW_NOISE * slowness))
 
 
-def memory_readings(results: Sequence[Result], capacity_bytes: int | None, blamed: NDArray[np.bool_]) -> Readings:
-    """Of the log of the peak in GiB. `blamed` marks failures of unknown cause that are put down to memory."""
+def memory_readings(
+    results: Sequence[Result], capacity_bytes: int | None, blamed: NDArray[np.bool_]
+) -> Readings:
+    """Return readings of the log of the peak memory in GiB.
+
+    `blamed` marks the failures of unknown cause that are put down to memory.
+    """
     found = []
     for row, result in enumerate(results):
         least = max(result.needed_bytes or 0, capacity_bytes or 0)
@@ -61,6 +77,6 @@ def memory_readings(results: Sequence[Result], capacity_bytes: int | None, blame
 
 
 def works_readings(results: Sequence[Result], unexplained: NDArray[np.bool_]) -> Readings:
-    """Of a score that is above zero where a trial runs."""
+    """Return readings of a latent score that is above zero where a trial runs."""
     rows = [row for row, result in enumerate(results) if result.fate == "ran" or unexplained[row]]
     return Readings.of(rows, 0.0, [-1 if unexplained[row] else 1 for row in rows], WORKS_NOISE)

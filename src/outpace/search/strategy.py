@@ -1,4 +1,4 @@
-"""Chooses the next trial. The choice depends only on the problem, the seed and what it was told."""
+"""Chooses the next trial. The choice depends only on the problem, the seed and the results."""
 
 import copy
 import functools
@@ -19,7 +19,7 @@ _CLIMBS = 4
 _STALE = 2
 _WIDER = 2.0
 _CAUTION = 2
-"""The power of the chance to run: a failed trial teaches less than one that runs."""
+"""The exponent on the chance to run, since a failed trial teaches less than one that runs."""
 _FEWEST_FOR_A_RANDOM_START = 8
 _CLOSE_ENOUGH = 0.9
 
@@ -32,58 +32,78 @@ class Proposal:
 
 @dataclass(frozen=True)
 class _Outlook:
-    """What some points promise."""
+    """The predicted gain, chance of success and cost of some points."""
 
     rows: Rows
     gain: Array
     deviation: Array
     chance: Array
-    """Zero for a point that was tried, is banned, or would take too long."""
+    """The chance of success. Zero for a point that was tried, is banned, or would take too long."""
     seconds: Array
 
     def improvement(self, wider: float = 1.0) -> Array:
-        """The expected gain over the best trial."""
+        """Return the expected improvement over the best trial. `wider` scales the deviation."""
         deviation = np.maximum(wider * self.deviation, 1e-9)
         z = self.gain / deviation
-        return np.asarray(deviation * (z * ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)) + 1e-12)
+        return np.asarray(
+            deviation * (z * ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)) + 1e-12
+        )
 
 
 _Score = Callable[[_Outlook], Array]
 
 
 class Search:
-    """`least_gain` is the expected gain below which no further trial is worth its cost."""
+    """An ask-and-tell search over one problem.
 
-    def __init__(self, problem: Problem, trials: int, seed: int = 0, least_gain: float = 0.0) -> None:
-        self._problem, self._space = problem, problem.space
-        self._trials, self._seed, self._least_gain = trials, seed, least_gain
+    `least_gain` is the expected gain below which no further trial is worth its cost.
+    """
+
+    def __init__(
+        self, problem: Problem, trials: int, seed: int = 0, least_gain: float = 0.0
+    ) -> None:
+        self._problem = problem
+        self._space = problem.space
+        self._trials = trials
+        self._seed = seed
+        self._least_gain = least_gain
         self._told: dict[bytes, tuple[Rows, Result]] = {}
         self._beliefs: Beliefs | None = None
 
     def tell(self, point: Point, result: Result) -> None:
-        """A later word on a point replaces the earlier. With a baseline, tell it first, as the empty point."""
+        """Record a trial's result, replacing any earlier one for the same point.
+
+        With a baseline, tell it first, as the empty point.
+        """
         if result.fate != "machine_fault":
             (row,) = self._space.rows([point])
-            self._told[row.tobytes()], self._beliefs = (row, result), None
+            self._told[row.tobytes()] = (row, result)
+            self._beliefs = None
 
     @property
     def beliefs(self) -> Beliefs:
         if self._beliefs is None:
             rows = np.array([row for row, _ in self._told.values()], dtype=np.intp)
             results = [result for _, result in self._told.values()]
-            self._beliefs = Beliefs(self._problem, rows.reshape(len(results), len(self._space.dimensions)), results)
+            self._beliefs = Beliefs(
+                self._problem, rows.reshape(len(results), len(self._space.dimensions)), results
+            )
         return self._beliefs
 
     def leaders(self) -> list[Point]:
-        """The points that ran, best first."""
+        """Return the points that ran, best first."""
         return [self._space.point(self.beliefs.rows[index]) for index in self.beliefs.ranking]
 
     def supposing(self, pending: list[Point]) -> "Search":
-        """As if the trials that are still running had gone as expected, so that the next one goes elsewhere."""
+        """Return a search that assumes the `pending` trials went as predicted.
+
+        Its next proposal then differs from the trials that are still running.
+        """
         if not pending:
             return self
         supposed = copy.copy(self)
-        supposed._told, beliefs = dict(self._told), self.beliefs
+        supposed._told = dict(self._told)
+        beliefs = self.beliefs
         best = beliefs.results[beliefs.ranking[0]].speed if beliefs.ranking else None
         gains, _ = beliefs.gain(self._problem.design(self._space.rows(pending)))
         for point, gain in zip(pending, gains, strict=True):
@@ -91,45 +111,68 @@ class Search:
         return supposed
 
     def seconds(self, point: Point) -> float:
-        """What its trial is expected to cost."""
+        """Return the expected duration of the point's trial."""
         return float(self.beliefs.seconds(self._space.rows([point]))[0])
 
     def ask(self, seconds: float = math.inf, quick: bool = False) -> Proposal | None:
-        """None when nothing is left that is worth a trial and takes at most `seconds`. `quick` bars slow starts."""
-        done, turn = self._done, self._turn(seconds, quick)
+        """Propose the next trial, or return None if no worthwhile one takes at most `seconds`.
+
+        `quick` rules out the settings that start slowly.
+        """
+        done = self._done
+        turn = self._turn(seconds, quick)
         starts = {
             "experience_start": (turn.best_of_experience, "the best of similar experience"),
             "prior_start": (turn.best_guess, "the prior's best guess"),
             "random_start": (turn.random, "a random start"),
         }
-        unused = {"experience_start"} if not self._problem.experience else set()
-        unused |= {"random_start"} if self._trials < _FEWEST_FOR_A_RANDOM_START else set()
-        moves = [move for name, move in starts.items() if name not in unused | self._problem.without][done : done + 1]
+        unused = set(self._problem.without)
+        if not self._problem.experience:
+            unused.add("experience_start")
+        if self._trials < _FEWEST_FOR_A_RANDOM_START:
+            unused.add("random_start")
+        moves = [move for name, move in starts.items() if name not in unused][done : done + 1]
         confirm = (turn.likely_suspect, "a test of a suspected conflict")
         escaping = functools.partial(turn.escape, self._least_gain)
-        escape = [(escaping, "several changes at once, after no gain")] * ("escape" not in self._problem.without)
+        can_escape = "escape" not in self._problem.without
+        escape = [(escaping, "several changes at once, after no gain")] if can_escape else []
         if not self.beliefs.ranking:
             moves.append((turn.best_guess, "the best guess that may run"))
         elif turn.most_to_gain() < self._least_gain:
             moves += [(turn.untouched, "a setting not tried yet"), confirm, *escape]
         else:
-            moves += [*escape * self._is_stale(), (turn.most_promising, "the most gain expected for its time")]
+            if self._is_stale():
+                moves += escape
+            moves.append((turn.most_promising, "the most gain expected for its time"))
         for move, reason in moves:
             if (row := move()) is not None:
                 return Proposal(self._space.point(row), reason)
         return None
 
     def best_guess(self) -> Proposal | None:
-        """For a trial that may be the last, and so has no use for what an experiment would teach."""
+        """Propose the point that is expected to be best, without exploring.
+
+        This is for a trial that may be the last, when nothing that it teaches could be used.
+        """
         row = self._turn(math.inf, quick=False).best_guess()
-        return None if row is None else Proposal(self._space.point(row), "the best guess, since time is short")
+        if row is None:
+            return None
+        return Proposal(self._space.point(row), "the best guess, since time is short")
 
     @property
     def _done(self) -> int:
-        return sum(result.fate != "no_effect" for _, result in self._told.values()) - self._space.has_baseline
+        """The number of trials so far, without the baseline's and those that had no effect."""
+        told = sum(result.fate != "no_effect" for _, result in self._told.values())
+        return told - 1 if self._space.has_baseline else told
 
     def _turn(self, seconds: float, quick: bool) -> "_Turn":
-        return _Turn(self._problem, self.beliefs, np.random.default_rng([self._seed, self._done]), seconds, quick)
+        return _Turn(
+            self._problem,
+            self.beliefs,
+            np.random.default_rng([self._seed, self._done]),
+            seconds,
+            quick,
+        )
 
     def _is_stale(self) -> bool:
         speeds = [result.speed or 0.0 for result in self.beliefs.results if result.fate == "ran"]
@@ -138,25 +181,45 @@ class Search:
 
 
 class _Turn:
-    """The ways to choose one trial. Each gives a row, or None."""
+    """The ways to choose one trial. Each returns a row, or None."""
 
     def __init__(
-        self, problem: Problem, beliefs: Beliefs, generator: np.random.Generator, seconds: float, quick: bool
+        self,
+        problem: Problem,
+        beliefs: Beliefs,
+        generator: np.random.Generator,
+        seconds: float,
+        quick: bool,
     ) -> None:
-        self._problem, self._space, self._beliefs = problem, problem.space, beliefs
-        self._generator, self._seconds = generator, seconds
-        self._barred = [(quick and d.slow_start) or d.name in beliefs.without_effect for d in self._space.dimensions]
+        self._problem = problem
+        self._space = problem.space
+        self._beliefs = beliefs
+        self._generator = generator
+        self._seconds = seconds
+        self._barred = [
+            (quick and d.slow_start) or d.name in beliefs.without_effect
+            for d in self._space.dimensions
+        ]
         self._tried = {row.tobytes() for row in beliefs.rows}
-        self._leaders = beliefs.rows[beliefs.ranking[:3]] if beliefs.ranking else self._space.rows([{}])
+        self._leaders = (
+            beliefs.rows[beliefs.ranking[:3]] if beliefs.ranking else self._space.rows([{}])
+        )
         rows = self._space.all_rows
         if rows is None:
-            near = [self._space.neighbours(self._leaders), self._space.sample(self._leaders, generator)]
+            near = [
+                self._space.neighbours(self._leaders),
+                self._space.sample(self._leaders, generator),
+            ]
             rows = distinct(np.vstack(near))
         self._first = self._outlook(rows)
 
     def best_of_experience(self) -> Rows | None:
-        """Of the similar searches' winners, the one that promises most here, unless the best guess is far ahead."""
-        winners = [self._space.nearest(best) for source in self._problem.experience if (best := source.winner)]
+        """Choose the most promising winner of a past study, unless the best guess is far ahead."""
+        winners = [
+            self._space.nearest(best)
+            for source in self._problem.experience
+            if (best := source.winner)
+        ]
         if not (rows := [row for row in winners if row is not None]):
             return None
         found = self._outlook(distinct(np.array(rows)))
@@ -167,10 +230,14 @@ class _Turn:
         return self._best(lambda found: np.exp(found.gain) * found.chance)
 
     def random(self) -> Rows | None:
-        """Among the points that may well run, and may well be the best."""
+        """Choose at random, favouring the points that are likely to run and to be the best."""
         found = self._first
-        weights = self._per_second(found, found.improvement(_WIDER) if self._beliefs.ranking else np.exp(found.gain))
-        return found.rows[self._generator.choice(len(weights), p=weights / weights.sum())] if weights.any() else None
+        promise = found.improvement(_WIDER) if self._beliefs.ranking else np.exp(found.gain)
+        weights = self._per_second(found, promise)
+        if not weights.any():
+            return None
+        row: Rows = found.rows[self._generator.choice(len(weights), p=weights / weights.sum())]
+        return row
 
     def most_promising(self) -> Rows | None:
         return self._best(lambda found: self._per_second(found, found.improvement()))
@@ -179,8 +246,12 @@ class _Turn:
         return float((self._first.improvement() * self._first.chance).max())
 
     def escape(self, least_gain: float) -> Rows | None:
-        first, leader = self._first, self._leaders[0]
-        impact = [np.std([first.gain[c == index].mean() for index in np.unique(c)]) for c in first.rows.T]
+        """Choose a point with several changes from the leader, one of them to a strong setting."""
+        first = self._first
+        leader = self._leaders[0]
+        impact = [
+            np.std([first.gain[c == index].mean() for index in np.unique(c)]) for c in first.rows.T
+        ]
         strong = np.asarray(impact) >= np.median(impact)
 
         def score(found: _Outlook) -> Array:
@@ -192,17 +263,30 @@ class _Turn:
         return self._best(score)
 
     def untouched(self) -> Rows | None:
-        """An effect may be far larger than all the others, so each setting is moved once before the search ends."""
-        measured = self._beliefs.rows[[result.speed is not None for result in self._beliefs.results]]
+        """Choose a point that changes a setting which no measured trial has changed.
+
+        One effect may be far larger than all the others, so each setting is changed once before the
+        search ends.
+        """
+        measured = self._beliefs.rows[
+            [result.speed is not None for result in self._beliefs.results]
+        ]
         fresh = ~measured.any(axis=0)
         return self._best(
-            lambda found: np.exp(found.gain) * found.chance * (found.chance > 0.3) * found.rows[:, fresh].any(axis=1)
+            lambda found: (
+                np.exp(found.gain)
+                * found.chance
+                * (found.chance > 0.3)
+                * found.rows[:, fresh].any(axis=1)
+            )
         )
 
     def likely_suspect(self) -> Rows | None:
+        """Choose the baseline with only a combination that is suspected of crashing."""
         for combination in self._beliefs.conflicts["broken"].unconfirmed:
             rows = self._space.row_of(combination)[None]
-            if (self._space.valid(rows) == rows).all() and self._open(rows, self._beliefs.seconds(rows))[0]:
+            is_valid = (self._space.valid(rows) == rows).all()
+            if is_valid and self._eligible(rows, self._beliefs.seconds(rows))[0]:
                 return np.asarray(rows[0])
         return None
 
@@ -210,36 +294,57 @@ class _Turn:
         costs = self._problem.trial_seconds is not None and "cost" not in self._problem.without
         return np.asarray(improvement * found.chance**_CAUTION / (found.seconds if costs else 1.0))
 
-    def _open(self, rows: Rows, seconds: Array) -> Array:
+    def _eligible(self, rows: Rows, seconds: Array) -> Array:
+        """Return which rows are untried, fit in the time left, and change no barred setting."""
         fresh = np.array([row.tobytes() not in self._tried for row in rows])
         return np.asarray(fresh * (seconds <= self._seconds) * ~rows[:, self._barred].any(axis=1))
 
     def _outlook(self, rows: Rows) -> _Outlook:
-        points, seconds = self._problem.design(rows), self._beliefs.seconds(rows)
-        # Only a ban rules a point out: the models' doubts never quite do.
-        passes = np.prod([found.chance_to_pass(rows) for found in self._beliefs.conflicts.values()], axis=0)
+        points = self._problem.design(rows)
+        seconds = self._beliefs.seconds(rows)
+        # Only a ban rules a point out. The models' chance never quite reaches zero.
+        passes = np.prod(
+            [found.chance_to_pass(rows) for found in self._beliefs.conflicts.values()], axis=0
+        )
         # Trying a suspect settles the blame, so suspicion counts for less than the other risks.
-        chance = np.maximum(self._beliefs.models.chance_to_run(points), 1e-6) * passes**0.5 * self._open(rows, seconds)
+        chance = (
+            np.maximum(self._beliefs.models.chance_to_run(points), 1e-6)
+            * passes**0.5
+            * self._eligible(rows, seconds)
+        )
         return _Outlook(rows, *self._beliefs.gain(points), chance, seconds)
 
     def _best(self, score: _Score) -> Rows | None:
-        """In a space too large to list, climb from the best few of a sample."""
-        found, best, highest = self._first, None, 0.0
+        """Return the row with the highest score, or None if no score is above zero.
+
+        In a space too large to list, hill-climb from the best few of a sample.
+        """
+        found = self._first
+        best = None
+        highest = 0.0
         for climbs_left in reversed(range(_CLIMBS if self._space.all_rows is None else 1)):
-            scores = score(found) * (1 + 1e-9 * self._generator.random(len(found.rows)))  # the seed breaks ties
+            tie_breaker = 1 + 1e-9 * self._generator.random(len(found.rows))
+            scores = score(found) * tie_breaker
             order = np.argsort(-scores)
             if scores[order[0]] <= highest:
                 break
-            best, highest = found.rows[order[0]], scores[order[0]]
+            best = found.rows[order[0]]
+            highest = scores[order[0]]
             if climbs_left:
                 found = self._outlook(self._with_every_gain(found, order[:2]))
         return best
 
     def _with_every_gain(self, found: _Outlook, chosen: Rows) -> Rows:
-        """The neighbours of the chosen rows, and the first with all the single changes that promise a gain."""
+        """Return the neighbours of the chosen rows and of one merged row.
+
+        That is the first chosen row with every single change that promises a gain.
+        """
         start = found.rows[chosen[0]]
-        merged, moved = start.copy(), found.rows != start
-        single = np.flatnonzero((moved.sum(axis=1) == 1) & (found.gain > found.gain[chosen[0]]) & (found.chance > 0))
+        merged = start.copy()
+        moved = found.rows != start
+        single = np.flatnonzero(
+            (moved.sum(axis=1) == 1) & (found.gain > found.gain[chosen[0]]) & (found.chance > 0)
+        )
         for index in single[np.argsort(found.gain[single])]:
             merged[moved[index]] = found.rows[index][moved[index]]
         return self._space.neighbours(np.vstack([found.rows[chosen], merged]))

@@ -1,1 +1,1 @@
-"""Private. The five stages: init, doctor, search, report, apply."""
+"""Private. The five stages of `optimize`. Start reading at `optimize.py`."""

@@ -5,14 +5,15 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from outpace.engine.tunables import Tunables
 from outpace.errors import OutpaceError
 from outpace.files import write_whole
 from outpace.job import git, layout, variant
-from outpace.journal.records import Outcome, Setup
+from outpace.journal import tables
+from outpace.journal.records import Outcome
 from outpace.journal.store import STATE, Journal
 from outpace.patches import replies
-from outpace.stages.menu import Menu
-from outpace.stages.session import require_unchanged
+from outpace.workloads.session import require_unchanged
 
 
 class Applied(BaseModel):
@@ -22,28 +23,35 @@ class Applied(BaseModel):
 
 
 class _Receipt(BaseModel):
-    """Written before any file changes, so that an interrupted apply can be undone or finished."""
+    """The record of one apply.
+
+    It is written before any file changes, so that an interrupted apply can be undone or finished.
+    """
 
     run: int
     applied: Applied
     original_command: str
     hashes: dict[str, tuple[str, str]] = {}
-    """Before and after."""
+    """The SHA-256 of each changed file, before and after."""
     commit: str | None = None
 
 
 def apply(project: Path, journal: Journal, branch: str | None) -> Applied:
-    run = journal.latest("optimize", holding="outcome")
+    """Write the latest search's confirmed changes to the user's files, or to a new branch."""
+    run = journal.latest("optimize", holding=tables.OUTCOME)
     if run is None:
-        raise OutpaceError("No search has finished in this folder.", "Run `outpace optimize -- COMMAND` first.")
-    setup, outcome = run.require("setup", Setup), run.require("outcome", Outcome)
+        raise OutpaceError(
+            "No search has finished in this folder.", "Run `outpace optimize -- COMMAND` first."
+        )
+    setup = run.require(tables.SETUP)
+    outcome = run.require(tables.OUTCOME)
     if not outcome.changes:
         return Applied(command=outcome.command)
     earlier = _read_receipt(project)
     if earlier and earlier.run == run.id and not (branch or earlier.applied.branch):
         undo(project)  # then every file is in one known state, however far the last apply came
     require_unchanged(project, setup)
-    files = _measured_files(Menu.of(project, run), outcome)
+    files = _measured_files(Tunables.of(project, run), outcome)
     applied = Applied(command=outcome.command, files=sorted(files), branch=branch)
     receipt = _Receipt(run=run.id, applied=applied, original_command=setup.job.launch.text())
     if branch:
@@ -53,24 +61,36 @@ def apply(project: Path, journal: Journal, branch: str | None) -> Applied:
             else f"Speed up {setup.job.kind} {outcome.speedup.estimate:.2f}x"
         )
         message = f"{subject}\n\nMeasured with:\n\n    {outcome.command}\n"
-        receipt.commit = git.commit_to_new_branch(project, branch, files, list(setup.sources), message)
+        receipt.commit = git.commit_to_new_branch(
+            project, branch, files, list(setup.sources), message
+        )
         _write_receipt(project, receipt, {})
     else:
         receipt.hashes = {name: (setup.sources[name], outcome.files[name]) for name in files}
-        _write_receipt(project, receipt, {setup.sources[name]: (project / name).read_bytes() for name in files})
+        originals = {setup.sources[name]: (project / name).read_bytes() for name in files}
+        _write_receipt(project, receipt, originals)
         for name, content in files.items():
             write_whole(project / name, content)
     return applied
 
 
-def _measured_files(menu: Menu, outcome: Outcome) -> dict[str, bytes]:
-    """Return the winner's files. Another release may have written a setting elsewhere, which its diff still shows."""
+def _measured_files(tunables: Tunables, outcome: Outcome) -> dict[str, bytes]:
+    """Return the winner's files, checked against the hashes of those that were measured.
+
+    They are built from its choice, or else from its diff, since another release of Outpace may have
+    written a setting elsewhere.
+    """
 
     def from_the_choice() -> dict[str, bytes]:
-        return {name: content or b"" for name, content in menu.variant(outcome.choice).files.items()}
+        return {
+            name: content or b"" for name, content in tunables.variant(outcome.choice).files.items()
+        }
 
     def from_the_diff() -> dict[str, bytes]:
-        texts = replies.applied(outcome.patch, {name: layout.read_text(menu.project / name) for name in outcome.files})
+        texts = replies.applied(
+            outcome.patch,
+            {name: layout.read_text(tunables.project / name) for name in outcome.files},
+        )
         return {name: layout.encode(text) for name, text in texts.items()}
 
     for build in (from_the_choice, from_the_diff if outcome.files else dict):
@@ -78,13 +98,18 @@ def _measured_files(menu: Menu, outcome: Outcome) -> dict[str, bytes]:
             files = build()
             if {name: variant.sha256(content) for name, content in files.items()} == outcome.files:
                 return files
-    raise OutpaceError("The patch is no longer the one that was measured.", "Run `outpace optimize` again.")
+    raise OutpaceError(
+        "The patch is no longer the one that was measured.", "Run `outpace optimize` again."
+    )
 
 
 def undo(project: Path) -> Applied:
+    """Take back the latest apply, unless its files were edited since."""
     receipt = _read_receipt(project)
     if receipt is None:
-        raise OutpaceError("Nothing was applied here, so there is nothing to undo.", "See `outpace report`.")
+        raise OutpaceError(
+            "Nothing was applied here, so there is nothing to undo.", "See `outpace report`."
+        )
     now = variant.hashes(project, list(receipt.hashes))
     if edited := [name for name, known in receipt.hashes.items() if now[name] not in known]:
         raise OutpaceError(
@@ -104,7 +129,7 @@ def _undo_folder(project: Path) -> Path:
 
 
 def _receipts(project: Path) -> list[Path]:
-    """Oldest first. Each undo takes back the latest."""
+    """Return the receipts, oldest first."""
     return sorted(_undo_folder(project).glob("receipt-*.json"))
 
 

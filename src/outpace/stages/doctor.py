@@ -1,69 +1,92 @@
 """Stage 2: run the baseline, and find out whether and how well it can be judged."""
 
+from outpace.debug_log import log
 from outpace.diagnose import missing
 from outpace.diagnose.diagnosis import Diagnosis
+from outpace.engine.tunables import Tunables
 from outpace.errors import UnobservableError
 from outpace.job import variant
-from outpace.journal.records import Note, Offer, Setup
-from outpace.patches import rewrites
-from outpace.run.failure import LaunchFailed
-from outpace.stages.menu import Menu
+from outpace.journal import tables
+from outpace.journal.records import Note, Offer
+from outpace.patches import rewrites, tested
+from outpace.run.failures.failure import LaunchFailed
 from outpace.units import count, duration, size
 from outpace.workloads.context import Context
-from outpace.workloads.kinds import workload_for
-from outpace.workloads.seam import Workload
+from outpace.workloads.workload import Workload, class_of
 
 
 def doctor(context: Context) -> tuple[Workload, Diagnosis]:
-    project, run = context.workspace.project, context.run
-    setup = run.require("setup", Setup)
-    for name, setting in setup.job.settings.items():  # a setting that cannot be written fails before any launch
-        variant.build(project, setup.job, {name: [*setting.values, setting.current or 1][0]})
-    workload = workload_for(context, setup.job, variant.build(project, setup.job, {}), setup.options)
+    """Measure, check and profile the baseline. Raise if the job cannot be judged."""
+    project = context.workspace.project
+    run = context.run
+    setup = run.require(tables.SETUP)
+    # A setting that cannot be written should fail before any launch.
+    for name, setting in setup.job.settings.items():
+        value = setting.values[0] if setting.values else (setting.current or 1)
+        variant.build(project, setup.job, {name: value})
+    workload = class_of(setup.job)(
+        context, setup.job, variant.build(project, setup.job, {}), setup.options
+    )
     diagnosis, verdict = workload.examine()
     context.use_machine(diagnosis.machine)
     setup.sources = variant.hashes(project, workload.sources) | setup.sources
-    run.put("setup", setup)
+    run.put(tables.SETUP, setup)
     if verdict.result != "same":
         blocking = next(check for check in verdict.checks if check.blocks)
-        step = f"Go on without that check with `--waive {blocking.name}`."
-        raise UnobservableError(
-            f"The job cannot be judged. {verdict.reason}.",
-            step if blocking.status == "unchecked" else "Make two runs of the job give the same numbers.",
-        )
-    run.put("diagnosis", diagnosis)
-    run.put("verdict", verdict, "baseline")
-    usual = f"{duration(diagnosis.update_seconds)} an update, {size(diagnosis.peak_bytes)}, noise {diagnosis.noise:.1%}"
-    context.progress.done(
-        f"baseline: {', '.join(diagnosis.facts[0]) if diagnosis.facts else usual}, isolated by {setup.isolation}"
+        if blocking.status == "unchecked":
+            step = f"Go on without that check with `--waive {blocking.name}`."
+        else:
+            step = "Make two runs of the job give the same numbers."
+        raise UnobservableError(f"The job cannot be judged. {verdict.reason}.", step)
+    run.put(tables.DIAGNOSIS, diagnosis)
+    run.put(tables.BASELINE_VERDICT, verdict, tables.BASELINE)
+    usual = (
+        f"{duration(diagnosis.update_seconds)} an update, {size(diagnosis.peak_bytes)}, "
+        f"noise {diagnosis.noise:.1%}"
     )
-    if not run.keys("profile") and not run.keys("no_profile"):
+    summary = ", ".join(diagnosis.facts[0]) if diagnosis.facts else usual
+    context.progress.done(f"baseline: {summary}, isolated by {setup.isolation}")
+    if not run.has(tables.PROFILE) and not run.has(tables.NO_PROFILE):
         _profile(context, workload, diagnosis)
     return workload, diagnosis
 
 
 def _profile(context: Context, workload: Workload, diagnosis: Diagnosis) -> None:
-    """Store the profile and the rewrites that it suggests. A job that cannot be profiled can still be searched."""
-    menu, run = Menu.of(context.workspace.project, context.run), context.run
+    """Store the profile and the rewrites that it suggests.
+
+    A failure is only noted, since a job that cannot be profiled can still be searched.
+    """
+    tunables = Tunables.of(context.workspace.project, context.run)
+    run = context.run
     part = "the profile, and so every rewrite"
     failed: list[str] = []
     seen = None
     with missing.unless_it_fails(part, failed):
         try:
-            seen = workload.profile(menu.variant({}))
+            seen = workload.profile(tunables.variant({}))
         except LaunchFailed as failure:
             if failure.cause != "out_of_time":
-                failed.append(missing.sentence(part, f"Under the profiler the job {failure.summary}"))
+                failed.append(
+                    missing.sentence(part, f"Under the profiler the job {failure.summary}")
+                )
     if failed:
-        run.put("no_profile", Note(text=failed[0]))
+        run.put(tables.NO_PROFILE, Note(text=failed[0]))
     if seen is None:
         return
     profile, scene = seen
     profile.update_seconds = diagnosis.update_seconds
     profile.timed_itself = False
-    for patch in rewrites.find(menu.texts, scene, profile.missing):
-        run.put("offer", Offer(patch=patch), patch.name)
-    run.put("scene", scene)
-    run.put("profile", profile)
-    if names := [d.name for d in Menu.of(menu.project, run).dimensions if d.name not in menu.job.settings]:
-        context.progress.done(f"found {count(len(names), 'rewrite')}: {', '.join(names).replace('patch:', '')}")
+    patches = rewrites.find(tunables.texts, scene, profile.missing)
+    if tunables.options.rewrites:
+        with missing.unless_it_fails("the rewrites that need a trial", profile.missing):
+            patches += tested.find(tunables.texts, scene, workload.try_blocks, profile.missing)
+    for patch in patches:
+        run.put(tables.OFFERS, Offer(patch=patch), patch.name)
+        log.debug("rewrite %s is offered:\n%s", patch.name, tunables.diff(patch))
+    run.put(tables.SCENE, scene)
+    run.put(tables.PROFILE, profile)
+    dimensions = Tunables.of(tunables.project, run).dimensions
+    if names := [d.name for d in dimensions if d.name not in tunables.job.settings]:
+        context.progress.done(
+            f"found {count(len(names), 'rewrite')}: {', '.join(names).replace('patch:', '')}"
+        )

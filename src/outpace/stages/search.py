@@ -1,149 +1,121 @@
 """Stage 3: try settings and patches, then confirm the best."""
 
-import functools
-
-from outpace import clock
-from outpace.diagnose.diagnosis import Diagnosis
-from outpace.journal.records import Note, Outcome, Setup, Trial
+from outpace.engine.engine import Engine
+from outpace.engine.finals import confirm_the_best
+from outpace.journal import tables
+from outpace.journal.records import Outcome
 from outpace.patches.models.model import Model
-from outpace.run.place import Place
+from outpace.proposers.authoring import Authoring
+from outpace.proposers.scheduling import try_candidates, why_it_cannot_pay
+from outpace.proposers.searcher import Searcher
 from outpace.search.findings import findings
-from outpace.search.strategy import Proposal, Search
-from outpace.stages.authoring import Authoring, keep_what_worked
-from outpace.stages.campaign import Campaign
-from outpace.stages.crew import Crew, crew_for
-from outpace.stages.finals import Finals
-from outpace.stages.session import require_unchanged
-from outpace.stages.submission import seal_again
-from outpace.units import duration, size
+from outpace.units import size
 from outpace.verify.verdict import within
-from outpace.workloads.context import Context
-from outpace.workloads.seam import Workload
 
 
-def _out_of_time(needed_seconds: float | None = None) -> str:
-    needs = f", which takes about {duration(needed_seconds)}" if needed_seconds else ""
-    return f"Too little time was left to try and confirm another candidate{needs}. `--resume` goes on from here."
-
-
-def search(context: Context, workload: Workload, diagnosis: Diagnosis, model: Model | None = None) -> Outcome:
-    campaign = Campaign(context, workload, diagnosis)
-    seal_again(campaign)
-    trials = campaign.menu.options.trials
+def search(engine: Engine, model: Model | None = None) -> Outcome:
+    engine.seal_again()
+    searcher = Searcher(engine)
+    trials = engine.tunables.options.trials
     if model:
-        # The model writes on top of what is quick to find, and the search then combines its patches with the rest.
-        authoring = Authoring(campaign, model)
+        # The model writes on top of what is quick to find. The search then combines its patches
+        # with the rest.
+        authoring = Authoring(searcher, model)
         authoring.ask_for_priors()
-        _try_candidates(campaign, trials // 2, spare_seconds=context.seconds_left / 2)
+        try_candidates(searcher, trials // 2, spare_seconds=engine.context.seconds_left / 2)
         authoring.write_patches()
-    stopped = _try_candidates(campaign, trials)
-    outcome = Finals(campaign).outcome()
-    outcome.complete &= stopped is None or _cannot_pay(campaign) is not None
-    outcome.machine = diagnosis.machine
-    _explain(campaign, outcome)
-    outcome.notes += [*filter(None, [stopped]), *campaign.notes, *_advice(campaign, outcome)]
-    require_unchanged(context.workspace.project, context.run.require("setup", Setup))
-    context.run.put("outcome", outcome)
-    keep_what_worked(context.run, campaign.menu, outcome, model)
+    stopped = try_candidates(searcher, trials)
+
+    def search_on() -> None:
+        nonlocal stopped
+        stopped = try_candidates(searcher, trials)
+
+    outcome = confirm_the_best(engine, searcher, search_on)
+    outcome.complete &= stopped is None or why_it_cannot_pay(searcher) is not None
+    _estimate_each_change(searcher, outcome)
+    outcome.notes += [
+        *filter(None, [stopped]),
+        *engine.notes,
+        *_left_out(searcher),
+        *_advice(engine, outcome),
+    ]
+    engine.finish(outcome, model)
     return outcome
 
 
-def _try_candidates(campaign: Campaign, most_trials: int, spare_seconds: float = 0.0) -> str | None:
-    """Why it stopped early, if it did."""
-    stopped, exhausted = None, False
-    if campaign.strategy is None or len(campaign.trials) >= most_trials:
-        return None
-    with crew_for(campaign) as crew:
-        while True:
-            room = len(campaign.trials) + len(crew.pending) < most_trials and not (stopped or exhausted)
-            if room and (place := crew.free_place):
-                pending = len(crew.pending)
-                stopped = _start_a_trial(
-                    campaign, campaign.strategy.supposing(crew.pending), crew, place, spare_seconds
-                )
-                exhausted = len(crew.pending) == pending
-                continue
-            if not crew.pending:
-                return stopped
-            for trial in crew.finished():
-                exhausted, stopped = False, _record(campaign, trial) or stopped
-
-
-def _start_a_trial(campaign: Campaign, strategy: Search, crew: Crew, place: Place, spare_seconds: float) -> str | None:
-    """Unless none is worth its cost. Returns why the search must stop, if it must."""
-    context, reserve = campaign.context, campaign.reserve(campaign.leader())
-    if (proposal := strategy.ask()) is None:
-        return None
-    if reason := _cannot_pay(campaign):
-        return reason
-    proposal = _unless_too_dear(campaign, strategy, proposal, context.seconds_left - max(reserve, spare_seconds))
-    deadline = context.deadline - max(reserve, campaign.reserve(proposal.point), spare_seconds)
-    if strategy.seconds(proposal.point) > deadline - clock.now():
-        deadline = context.deadline - max(reserve, spare_seconds)
-        left, seconds = deadline - clock.now(), strategy.seconds(proposal.point)
-        if seconds > left and (proposal := strategy.ask(left)) is None:
-            return _out_of_time(seconds + reserve)
-    number = 0 if crew.works_side_by_side else len(campaign.trials) + 1
-    crew.start(
-        place, proposal.point, functools.partial(campaign.runner.run, number, proposal, campaign.lead(), deadline)
-    )
-    return None
-
-
-def _record(campaign: Campaign, trial: Trial | None) -> str | None:
-    if trial is None:
-        return _out_of_time()
-    campaign.record(trial.model_copy(update={"number": len(campaign.trials) + 1}))
-    failing = trial.fate == "machine_fault"
-    return f"The search stopped, since the machine kept failing: a run {trial.detail}." if failing else None
-
-
-def _unless_too_dear(campaign: Campaign, strategy: Search, proposal: Proposal, seconds: float) -> Proposal:
-    """Compiling may take very long. So a quick trial comes first, and between slow ones when time is short."""
-    affordable = bool(campaign.trials) and strategy.seconds(proposal.point) < seconds / 4
-    if affordable or not campaign.menu.starts_slowly(proposal.point):
-        return proposal
-    if campaign.trials and not campaign.menu.starts_slowly(campaign.trials[-1].settings):
-        return strategy.best_guess() or proposal
-    return strategy.ask(quick=True) or proposal
-
-
-def _cannot_pay(campaign: Campaign) -> str | None:
-    diagnosis = campaign.diagnosis
-    whole_run = (campaign.menu.options.run_length or 0) * diagnosis.update_seconds
-    spent = sum(t.seconds for t in campaign.trials) + diagnosis.trial_seconds + campaign.reserve(campaign.leader())
-    if not whole_run or spent <= whole_run / 2:
-        return None
-    why = f"the whole run takes {duration(whole_run)}, so even twice the speed would not pay for more trials"
-    return f"The search stopped: {why}."
-
-
-def _explain(campaign: Campaign, outcome: Outcome) -> None:
-    if campaign.strategy is None:
+def _estimate_each_change(searcher: Searcher, outcome: Outcome) -> None:
+    """Add the search's findings to the outcome, and each change's estimated gain."""
+    if searcher.strategy is None:
         return
-    outcome.findings = findings(
-        campaign.strategy.beliefs, {n: v for n, v in outcome.choice.items() if campaign.menu.holds({n: v})}
-    )
-    for change in outcome.changes if outcome.speedup else ():
-        if gain := next((effect for effect in outcome.findings.gains if effect.name == change.key), None):
-            if outcome.speedup and len(outcome.findings.gains) == 1:  # it was measured, so no estimate is needed
-                gain.estimate, gain.low, gain.high = outcome.speedup.estimate, outcome.speedup.low, outcome.speedup.high
-            change.gain, change.gain_low, change.gain_high = gain.estimate, gain.low, gain.high
-    campaign.notes += campaign.knowledge.notes
+    searched = {
+        name: value
+        for name, value in outcome.choice.items()
+        if searcher.tunables.holds({name: value})
+    }
+    outcome.findings = findings(searcher.strategy.beliefs, searched)
+    if (speedup := outcome.speedup) is None:
+        return
+    gains = {effect.name: effect for effect in outcome.findings.gains}
+    for change in outcome.changes:
+        if (gain := gains.get(change.key)) is None:
+            continue
+        if len(gains) == 1:  # it was measured, so no estimate is needed
+            gain.estimate = speedup.estimate
+            gain.low = speedup.low
+            gain.high = speedup.high
+        change.gain = gain.estimate
+        change.gain_low = gain.low
+        change.gain_high = gain.high
 
 
-def _advice(campaign: Campaign, outcome: Outcome) -> list[str]:
-    job, options = campaign.menu.job, campaign.menu.options
-    peak = outcome.measurement.peak_bytes[0] if outcome.measurement else campaign.diagnosis.peak_bytes
-    notes = [note.text for note in campaign.context.run.all("no_profile", Note)]
-    if not (campaign.menu.dimensions or job.settings or job.unreachable or options.restrictions.described):
-        notes.append("The job has no setting that Outpace knows. Run `outpace init` and declare some in outpace.yaml.")
+def _left_out(searcher: Searcher) -> list[str]:
+    """Return notes on the changes that could not be searched, and on any failure of the bank."""
+    tunables = searcher.tunables
+    notes = [
+        f"{name} was not searched, since {why}." for name, why in tunables.job.unreachable.items()
+    ]
+    if searcher.strategy is None:
+        return notes
+    given_up = searcher.strategy.beliefs.without_effect
+    found = {
+        name: why for trial in searcher.engine.trials for name, why in trial.without_effect.items()
+    }
+    for name, why in found.items():
+        if tunables.leader_of(name) in given_up:
+            notes.append(f"The search gave up on a change: {why}.")
+    return notes + searcher.experience.notes
+
+
+def _advice(engine: Engine, outcome: Outcome) -> list[str]:
+    job = engine.tunables.job
+    options = engine.tunables.options
+    notes = [note.text for note in engine.context.run.all(tables.NO_PROFILE)]
+    if not (
+        engine.tunables.dimensions
+        or job.settings
+        or job.unreachable
+        or options.restrictions.described
+    ):
+        notes.append(
+            "The job has no setting that Outpace knows. "
+            "Run `outpace init` and declare some in outpace.yaml."
+        )
     held = [name for name, setting in job.settings.items() if setting.level == "precision"]
     if held and not within("precision", options.allow) and not options.restrictions.allow:
         notes.append(f"`--allow precision` would also try {', '.join(held)}, which may give more.")
+    for patch in engine.tunables.patches:
+        is_held = patch.level == "precision" and not within("precision", options.allow)
+        if is_held and patch.expected_gain and not (held or options.restrictions.allow):
+            notes.append(
+                f"`--allow precision` would also try the rewrite `{patch.name}`. From the share "
+                f"of matrix products, a rough estimate of its gain is {patch.expected_gain:.1f}x."
+            )
     recipes = [name for name, setting in job.settings.items() if setting.level == "quality"]
     if recipes and not job.metric:
-        notes.append(f"{', '.join(recipes)} would change the recipe, and is tried only against a `--metric`.")
+        notes.append(
+            f"{', '.join(recipes)} would change the recipe, and is tried only against a `--metric`."
+        )
+    peak = outcome.measurement.peak_bytes[0] if outcome.measurement else engine.diagnosis.peak_bytes
     if options.memory_cap_bytes and peak > options.memory_cap_bytes:
         notes.append(f"The baseline itself is over the memory cap: its peak is {size(peak)}.")
     return notes

@@ -1,10 +1,14 @@
-"""Gradient compression as DDP communication hooks: 8 bits, and 1 bit with error feedback (after 1-bit Adam).
+"""Gradient compression as DDP communication hooks.
 
-    state = EightBit(); model.register_comm_hook(state, eight_bit_hook)
-    optimizer = OneBitAdam(model.parameters(), warmup=100); model.register_comm_hook(optimizer, one_bit_hook)
+One hook sends 8 bits a value, and the other 1 bit with error feedback (after 1-bit Adam):
 
-Each rank averages one share of a bucket and sends it back, compressed both ways. The hooks wait for that, so they
-give up DDP's overlap with the backward pass, and pay only on a slow network.
+    model.register_comm_hook(EightBit(), eight_bit_hook)
+
+    optimizer = OneBitAdam(model.parameters(), warmup=100)
+    model.register_comm_hook(optimizer, one_bit_hook)
+
+Each rank averages one share of a bucket and sends it back, compressed both ways. The hooks wait for
+that, so they give up DDP's overlap with the backward pass, and pay off only on a slow network.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,22 +23,27 @@ from torch import Tensor
 __all__ = ["EightBit", "OneBitAdam", "eight_bit_hook", "one_bit_hook"]
 
 _BLOCK = 256
-"""Values that share one float32 scale."""
+"""The number of values that share one float32 scale."""
 
 
 @dataclass
 class EightBit:
+    """The state of `eight_bit_hook`."""
+
     group: Any = None
     bytes_sent: int = 0
-    """By this rank, to others."""
+    """The bytes that this rank has sent to the others."""
 
 
 class OneBitAdam(torch.optim.Optimizer):
-    """AdamW for `warmup` updates. Then its variance is frozen, and `one_bit_hook` reduces the momentum in one bit.
+    """AdamW whose momentum `one_bit_hook` reduces in one bit, after `warmup` ordinary updates.
 
-    From then on a parameter's `grad` holds the reduced momentum, so do not clip it. A step is at most `lr`, since a
-    sign's noise over a tiny frozen variance would have no bound. The hook's errors are not saved with the state.
-    The hook adds the momentum at each reduction, so accumulate under `no_sync`, and use no `GradScaler`.
+    After the warm-up the variance is frozen, and a parameter's `grad` holds the reduced momentum,
+    so do not clip it. A step is then at most `lr`, since a sign's noise over a tiny frozen variance
+    would have no bound.
+
+    The hook's error feedback is not saved with the state. The hook adds the momentum at each
+    reduction, so accumulate under `no_sync`, and use no `GradScaler`.
     """
 
     def __init__(
@@ -48,10 +57,14 @@ class OneBitAdam(torch.optim.Optimizer):
         warmup: int,
         group: Any = None,
     ) -> None:
-        if warmup < 2:  # DDP deals its buckets again after the first update
+        if warmup < 2:  # DDP rebuilds its buckets after the first update
             raise ValueError(f"warmup must be 2 or more, not {warmup}")
-        super().__init__(parameters, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
-        self.warmup, self.group, self.bytes_sent = warmup, group, 0
+        super().__init__(
+            parameters, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        )
+        self.warmup = warmup
+        self.group = group
+        self.bytes_sent = 0
         self._errors: dict[int, list[Tensor | float]] = {}
 
     @torch.no_grad()
@@ -59,16 +72,19 @@ class OneBitAdam(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
-                parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
-                    self._direction(parameter, group), alpha=group["lr"]
-                )
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                    parameter.sub_(self._direction(parameter, group), alpha=group["lr"])
         return loss
 
     def _direction(self, parameter: Tensor, group: dict[str, Any]) -> Tensor:
-        state, (first, second) = self.state[parameter], group["betas"]
+        state = self.state[parameter]
+        first, second = group["betas"]
         if not state:
-            state.update(step=0, momentum=torch.zeros_like(parameter), variance=torch.zeros_like(parameter))
+            state.update(
+                step=0, momentum=torch.zeros_like(parameter), variance=torch.zeros_like(parameter)
+            )
         state["step"] += 1
         if frozen := state["step"] > self.warmup:
             state["momentum"].copy_(parameter.grad)
@@ -81,17 +97,27 @@ class OneBitAdam(torch.optim.Optimizer):
 
 
 def eight_bit_hook(state: EightBit, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Average a bucket's gradients over the ranks, in 8 bits a value."""
     state.bytes_sent += _average(bucket.buffer(), _BYTES, state.group, None)
     return _done(bucket.buffer())
 
 
-def one_bit_hook(optimizer: OneBitAdam, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    flat, ranks = bucket.buffer(), dist.get_world_size(optimizer.group)
+def one_bit_hook(
+    optimizer: OneBitAdam, bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
+    """Average a bucket's gradients during the warm-up, and after it the momentum in one bit."""
+    flat = bucket.buffer()
+    ranks = dist.get_world_size(optimizer.group)
     if optimizer.state.get(bucket.parameters()[0], {}).get("step", 0) < optimizer.warmup:
         dist.all_reduce(flat.div_(ranks), group=optimizer.group)
-        optimizer.bytes_sent += 2 * (ranks - 1) * flat.numel() * flat.element_size() // ranks  # as a ring does
+        # Count what a ring all-reduce sends.
+        optimizer.bytes_sent += 2 * (ranks - 1) * flat.numel() * flat.element_size() // ranks
         return _done(flat)
-    decays = {id(parameter): group["betas"][0] for group in optimizer.param_groups for parameter in group["params"]}
+    decays = {
+        id(parameter): group["betas"][0]
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
     for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
         gradient.lerp_(optimizer.state[parameter]["momentum"], decays[id(parameter)])
     optimizer.bytes_sent += _average(
@@ -101,7 +127,10 @@ def one_bit_hook(optimizer: OneBitAdam, bucket: dist.GradBucket) -> torch.future
 
 
 class _Code(NamedTuple):
-    """Between [blocks, values] in float32, and [blocks, bytes] whose last four hold the scale."""
+    """Converts between float32 [blocks, values] and [blocks, bytes].
+
+    The last four bytes of each block hold its scale.
+    """
 
     pack: Callable[[Tensor], Tensor]
     unpack: Callable[[Tensor], Tensor]
@@ -117,7 +146,9 @@ def _scales(packed: Tensor) -> Tensor:
 
 def _pack_bytes(blocks: Tensor) -> Tensor:
     scales = blocks.abs().amax(1, keepdim=True) / 127
-    return _with_scales((blocks / scales.clamp(min=1e-38)).round().clamp(-127, 127).to(torch.int8), scales)
+    return _with_scales(
+        (blocks / scales.clamp(min=1e-38)).round().clamp(-127, 127).to(torch.int8), scales
+    )
 
 
 def _bits(like: Tensor) -> Tensor:
@@ -130,7 +161,9 @@ def _pack_signs(blocks: Tensor) -> Tensor:
 
 
 def _unpack_signs(packed: Tensor) -> Tensor:
-    return torch.where((packed[:, :-4, None] & _bits(packed)).flatten(1) > 0, _scales(packed), -_scales(packed))
+    return torch.where(
+        (packed[:, :-4, None] & _bits(packed)).flatten(1) > 0, _scales(packed), -_scales(packed)
+    )
 
 
 _BYTES = _Code(_pack_bytes, lambda packed: packed[:, :-4].view(torch.int8) * _scales(packed))
@@ -138,12 +171,16 @@ _SIGNS = _Code(_pack_signs, _unpack_signs)
 
 
 def _average(flat: Tensor, code: _Code, group: Any, errors: list[Tensor | float] | None) -> int:
-    """In place. `errors` keep what each of the two compressions lost, for the next time. Returns the bytes sent."""
+    """Average `flat` over the ranks in place, and return the bytes sent.
+
+    `errors` carries what each of the two compressions lost over to the next call.
+    """
 
     def packed(blocks: Tensor, way: int) -> Tensor:
         if errors is None:
             return code.pack(blocks)
-        result = code.pack(wanted := blocks + errors[way])
+        wanted = blocks + errors[way]
+        result = code.pack(wanted)
         errors[way] = wanted - code.unpack(result)
         return result
 

@@ -1,4 +1,4 @@
-"""PPO rollouts that stop once they have gone astray (after ESPO, arXiv 2605.29860)."""
+"""PPO rollouts that stop early once their regret is too high (after ESPO, arXiv 2605.29860)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,45 +8,57 @@ from torch import Tensor
 
 __all__ = ["Rollout", "Stopper", "roll_out"]
 
-_MOMENTUM, _SMOOTHING, _CLIP, _LEAST_VALUE, _GAIN = 0.99, 0.9, 5.0, 0.2, 0.1
+_MOMENTUM = 0.99
+_SMOOTHING = 0.9
+_CLIP = 5.0
+_LEAST_VALUE = 0.2
+_GAIN = 0.1
 
 
 @dataclass
 class Stopper:
-    """A row stops when its smoothed regret exceeds `beta` times its value. Save it with `dataclasses.asdict`.
+    """The rule that stops a row when its smoothed regret exceeds `beta` times its value.
 
-    The paper starts `beta` at 7, and a short run needs 1 to 2. The clip at 5 deviations is our own choice.
+    Save it with `dataclasses.asdict`. The paper starts `beta` at 7, and a short run needs 1 to 2.
+    The clip at 5 deviations is our own choice.
     """
 
     beta: float = 7.0
     stop_rate: float = 0.25
-    """What `beta` is steered towards."""
+    """The share of stopped rows that `beta` is adjusted to reach."""
     warmup: int = 10
-    """Batches in which nothing stops, while the critic learns."""
+    """The number of batches in which nothing stops, while the critic learns."""
     batches: int = 0
     mean: float = 0.0
     square: float = 1.0
 
     def smoothed(self, before: Tensor, regrets: Tensor) -> Tensor:
         deviation = max(self.square - self.mean**2, 1e-8) ** 0.5
-        return _SMOOTHING * before + (1 - _SMOOTHING) * ((regrets - self.mean) / deviation).clamp(-_CLIP, _CLIP)
+        normalized = ((regrets - self.mean) / deviation).clamp(-_CLIP, _CLIP)
+        return _SMOOTHING * before + (1 - _SMOOTHING) * normalized
 
     def stops(self, smoothed: Tensor, values: Tensor) -> Tensor:
-        return (smoothed > self.beta * values.clamp(min=_LEAST_VALUE)) & (self.batches >= self.warmup)
+        exceeds = smoothed > self.beta * values.clamp(min=_LEAST_VALUE)
+        return exceeds & (self.batches >= self.warmup)
 
     def learn(self, regrets: Tensor, stopped: Tensor) -> None:
-        """Between batches, so that all rows of one meet the same rule."""
+        """Update the regret statistics and `beta`.
+
+        Call it between batches, so that the same rule applies to all rows of a batch.
+        """
         kept = _MOMENTUM if self.batches else 0.0
         self.mean = kept * self.mean + (1 - kept) * float(regrets.mean())
         self.square = kept * self.square + (1 - kept) * float(regrets.square().mean())
         if self.batches >= self.warmup:
-            self.beta = max(0.0, self.beta + _GAIN * (float(stopped.float().mean()) - self.stop_rate))
+            self.beta = max(
+                0.0, self.beta + _GAIN * (float(stopped.float().mean()) - self.stop_rate)
+            )
         self.batches += 1
 
 
 @dataclass
 class Rollout:
-    """By row, and by decoded position where `mask` is true."""
+    """A batch of rollouts, indexed by row and position. `mask` marks the decoded positions."""
 
     tokens: Tensor
     logprobs: Tensor
@@ -55,9 +67,11 @@ class Rollout:
     stopped: Tensor
 
     def rewards(self, outcomes: Tensor) -> Tensor:
-        """Each row's outcome at its last token. A stop is terminal, with a reward of -1."""
+        """Return rewards with each row's outcome at its last token. A stop is terminal, with -1."""
         final = torch.where(self.stopped, -1.0, outcomes.float())
-        return torch.zeros_like(self.values).scatter(1, self.mask.sum(1, keepdim=True) - 1, final[:, None])
+        return torch.zeros_like(self.values).scatter(
+            1, self.mask.sum(1, keepdim=True) - 1, final[:, None]
+        )
 
 
 @torch.no_grad()
@@ -70,37 +84,42 @@ def roll_out(
     end_token: int | None = None,
     generator: torch.Generator | None = None,
 ) -> Rollout:
-    """Rows that stop or end leave the batch, which is where time is saved.
+    """Sample up to `most_tokens` tokens after each prompt.
 
-    `policy(sequences, rows)` gives the next token's logits and the value for the rows still running. `rows` are their
-    indexes in `prompts`, for a policy that keeps a cache.
+    Rows that stop or end leave the batch, which is where time is saved.
+
+    `policy(sequences, rows)` returns the next token's logits and the value for the rows still
+    running. `rows` are their indexes in `prompts`, for a policy that keeps a cache.
     """
-    size, place = len(prompts), prompts.device
-    logprobs, values, regrets = torch.zeros(3, size, most_tokens, device=place)
-    tokens, mask = prompts.new_zeros(size, most_tokens), torch.zeros(size, most_tokens, dtype=torch.bool, device=place)
-    stopped, smoothed, rows = mask[:, 0].clone(), torch.zeros(size, device=place), torch.arange(size, device=place)
+    size = len(prompts)
+    device = prompts.device
+    logprobs, values, regrets = torch.zeros(3, size, most_tokens, device=device)
+    tokens = prompts.new_zeros(size, most_tokens)
+    mask = torch.zeros(size, most_tokens, dtype=torch.bool, device=device)
+    stopped = mask[:, 0].clone()
+    smoothed = torch.zeros(size, device=device)
+    rows = torch.arange(size, device=device)
     # Drawn ahead, so that a row's tokens do not depend on which others have left.
-    draws = torch.rand(size, most_tokens, generator=generator, device=generator.device if generator else place).to(
-        place
-    )
+    draw_device = generator.device if generator else device
+    draws = torch.rand(size, most_tokens, generator=generator, device=draw_device).to(device)
     for step in range(most_tokens):
         logits, value = policy(torch.cat([prompts[rows], tokens[rows, :step]], 1), rows)
         chances = logits.float().log_softmax(-1)
         totals = chances.exp().cumsum(-1)
-        token = torch.searchsorted(totals, draws[rows, step, None] * totals[:, -1:], right=True).clamp(
-            max=logits.shape[-1] - 1
-        )
-        tokens[rows, step], logprobs[rows, step], values[rows, step] = (
-            token[:, 0],
-            chances.gather(1, token)[:, 0],
-            value.float(),
-        )
-        mask[rows, step], regrets[rows, step] = True, chances.amax(-1) - logprobs[rows, step]
+        token = torch.searchsorted(
+            totals, draws[rows, step, None] * totals[:, -1:], right=True
+        ).clamp(max=logits.shape[-1] - 1)
+        tokens[rows, step] = token[:, 0]
+        logprobs[rows, step] = chances.gather(1, token)[:, 0]
+        values[rows, step] = value.float()
+        mask[rows, step] = True
+        regrets[rows, step] = chances.amax(-1) - logprobs[rows, step]
         ended = tokens[rows, step] == (-1 if end_token is None else end_token)
         if stopper and step < most_tokens - 1:
             smoothed[rows] = stopper.smoothed(smoothed[rows], regrets[rows, step])
             stopped[rows] = stopper.stops(smoothed[rows], value) & ~ended
-        if not len(rows := rows[~(ended | stopped[rows])]):
+        rows = rows[~(ended | stopped[rows])]
+        if not len(rows):
             break
     if stopper:
         stopper.learn(regrets[mask], stopped)

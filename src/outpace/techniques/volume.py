@@ -1,4 +1,7 @@
-"""Rounds of little data alternate with rounds of nearly all (after PODS, arXiv 2605.14773). The formula is our own."""
+"""Alternates rounds of little data with rounds of nearly all (after PODS, arXiv 2605.14773).
+
+The formula is our own.
+"""
 
 import bisect
 import itertools
@@ -15,7 +18,10 @@ _EDGE = 0.05
 
 
 def ratios(budget: float, rounds: int) -> list[float]:
-    """Each round's share of the data. Low rounds come first, so the mean so far is never above `budget`."""
+    """Return each round's share of the data.
+
+    Low rounds come first, so the running mean is never above `budget`.
+    """
     if not 0 < budget <= 1:
         raise ValueError(f"budget must be above 0 and at most 1, not {budget}")
     high = 1 - _EDGE
@@ -27,10 +33,12 @@ def ratios(budget: float, rounds: int) -> list[float]:
 
 
 class OscillatingSampler(ResumableSampler):
-    """One pass over it is the whole run of `rounds` rounds, so train for one epoch.
+    """A sampler whose rounds use the shares of the data that `ratios` gives.
 
-    `select(round, count)` is called when a round begins, and must give every rank the same `count` indexes in the
-    order of their use. By default they are drawn at random.
+    One pass over it is the whole run of `rounds` rounds, so train for one epoch.
+
+    `select(round, count)` is called when a round begins, and must give every rank the same `count`
+    indexes in the order of their use. By default they are drawn at random.
     """
 
     def __init__(
@@ -47,22 +55,32 @@ class OscillatingSampler(ResumableSampler):
         counts = (math.floor(size * ratio + 1e-9) for ratio in ratios(budget, rounds))
         self._ends = [0, *itertools.accumulate(counts)]
         super().__init__(self._ends[-1], rank, ranks)
-        self._select = select or (lambda number, count: random.Random(f"{seed} {number}").sample(range(size), count))
-        self._round, self._chosen = -1, list[int]()
+        self._select = select or (
+            lambda number, count: random.Random(f"{seed} {number}").sample(range(size), count)
+        )
+        self._round = -1
+        self._chosen = list[int]()
 
-    def _at(self, place: int) -> int:
-        number = bisect.bisect(self._ends, place) - 1
+    def _at(self, position: int) -> int:
+        number = bisect.bisect(self._ends, position) - 1
         if number != self._round:
             count = self._ends[number + 1] - self._ends[number]
-            self._round, self._chosen = number, [int(index) for index in self._select(number, count)]
+            self._chosen = [int(index) for index in self._select(number, count)]
+            self._round = number
             if len(self._chosen) != count:
-                raise ValueError(f"select must give {count} indexes for round {number}, not {len(self._chosen)}")
-        return self._chosen[place - self._ends[number]]
+                raise ValueError(
+                    f"select must give {count} indexes for round {number}, not {len(self._chosen)}"
+                )
+        return self._chosen[position - self._ends[number]]
 
     def state_dict(self) -> dict[str, Any]:
-        """With the round's samples, which a selector that looks at the model would not choose again."""
+        """Return the position and the current round's samples.
+
+        A selector that looks at the model would not choose the same samples again.
+        """
         return {**super().state_dict(), "round": self._round, "chosen": list(self._chosen)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._round, self._chosen = state["round"], list(state["chosen"])
+        self._round = state["round"]
+        self._chosen = list(state["chosen"])

@@ -1,1 +1,1 @@
-"""Private. Evidence in, verdict out. Pure."""
+"""Private. Pure functions that turn evidence into a verdict."""

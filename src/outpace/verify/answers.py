@@ -1,4 +1,4 @@
-"""Two greedy answers to one request: the same, apart by a near-tie, or one of them wrong."""
+"""Compares two greedy answers to one request: the same, apart by a near-tie, or wrong."""
 
 import math
 import re
@@ -9,73 +9,96 @@ from outpace.verify.evidence import Record
 Relation = Literal["same", "near_tie", "wrong", "unknown"]
 
 _END = re.compile(r"|<.*>")
-_LEAST_TIE, _MOVES = 0.05, 5
+_LEAST_TIE = 0.05
+_SHIFT_FACTOR = 5
 
 
 class Token(Record):
     text: str
     logprob: float
     rivals: dict[str, float] = {}
+    """The log-probabilities of the most likely tokens at this position."""
 
 
 class Answer(Record):
     request: int
-    """Its line in the file, from 0."""
+    """The request's index in the file, from 0."""
     text: str = ""
     finish: str = ""
     tokens: list[Token] = []
-    """Only where the server gave log-probabilities."""
+    """The answer's tokens. Empty unless the server gave log-probabilities."""
     token_count: int = 0
     first_seconds: float = 0.0
     seconds: float = 0.0
 
 
 class Rescored(Record):
-    """A text as the model reads it. The last log-probabilities are for an end after it."""
+    """An answer's tokens and log-probabilities, from one forward pass of the model.
+
+    `logprobs` and `best` have one more entry than `tokens`, for an end token after the text.
+    """
 
     tokens: list[int]
     logprobs: list[float]
     best: list[float]
 
     def gaps(self, stopped: bool) -> list[float]:
-        return [best - own for own, best in zip(self.logprobs, self.best, strict=True)][: len(self.tokens) + stopped]
+        """Return each token's gap to the best one, and the end token's too if `stopped`."""
+        gaps = [best - own for own, best in zip(self.logprobs, self.best, strict=True)]
+        length = len(self.tokens) + 1 if stopped else len(self.tokens)
+        return gaps[:length]
 
 
 def key_of(answer: Answer) -> str:
     return f"{answer.request}:{answer.text}"
 
 
-def relation(ours: Answer, theirs: Answer, rescored: dict[str, Rescored], tolerance: float) -> tuple[Relation, str]:
+def relation(
+    ours: Answer, theirs: Answer, rescored: dict[str, Rescored], tolerance: float
+) -> tuple[Relation, str]:
+    """Return how the candidate's answer (`theirs`) relates to the baseline's, and the details.
+
+    `tolerance` is the largest margin in log-probability that counts as a near-tie.
+    """
     if ours.text == theirs.text:
         return "same", ""
     if theirs.finish == "length" and ours.text.startswith(theirs.text):
         return "wrong", f"is cut off after {len(theirs.text)} of {len(ours.text)} characters"
     if ours.finish == "length" and theirs.text.startswith(ours.text):
         return "wrong", "goes on past its limit"
-    before, after = rescored.get(key_of(ours)), rescored.get(key_of(theirs))
+    before = rescored.get(key_of(ours))
+    after = rescored.get(key_of(theirs))
     served = _served_margin(ours, theirs)
     if served is not None:
         margin = served
-        if theirs.tokens:  # rounding overturns no more than it is seen to move
-            tolerance = min(tolerance, max(_LEAST_TIE, _MOVES * max(_moves(ours, theirs), default=0.0)))
+        if theirs.tokens:
+            # Rounding can only flip a margin about as large as the shifts that it is seen to cause.
+            largest_shift = max(_logprob_shifts(ours, theirs), default=0.0)
+            tolerance = min(tolerance, max(_LEAST_TIE, _SHIFT_FACTOR * largest_shift))
     elif before and after and _is_the_served_model(before, ours, tolerance):
         margin = _rescored_margin(before, after, ours, theirs, tolerance)
     else:
-        return "unknown", f"is {_from_the_departure(ours, theirs)}"
+        return "unknown", f"is {_first_difference(ours, theirs)}"
     if margin <= tolerance:
         return "near_tie", ""
     by = f"by {margin:.2f} in log-probability" if math.isfinite(margin) else "by far"
-    return "wrong", f"is {_from_the_departure(ours, theirs)}, which the model prefers {by}"
+    return "wrong", f"is {_first_difference(ours, theirs)}, which the model prefers {by}"
 
 
-def _from_the_departure(ours: Answer, theirs: Answer) -> str:
-    start = next((i for i, (a, b) in enumerate(zip(ours.text, theirs.text, strict=False)) if a != b), None)
+def _first_difference(ours: Answer, theirs: Answer) -> str:
+    """Quote both texts around the first character at which they differ."""
+    start = next(
+        (i for i, (a, b) in enumerate(zip(ours.text, theirs.text, strict=False)) if a != b), None
+    )
     start = max(0, (min(len(ours.text), len(theirs.text)) if start is None else start) - 12)
     return f"{theirs.text[start : start + 40]!r}, not {ours.text[start : start + 40]!r}"
 
 
 def _served_margin(ours: Answer, theirs: Answer) -> float | None:
-    """By the baseline's log-probabilities, at the token where the texts part. None if they do not say."""
+    """Return by how much the baseline prefers its own token where the texts first differ.
+
+    Return None if the log-probabilities that it served do not say.
+    """
     if theirs.finish == "length" and 0 < theirs.token_count < 0.9 * ours.token_count:
         return math.inf
     rest = theirs.text
@@ -87,41 +110,59 @@ def _served_margin(ours: Answer, theirs: Answer) -> float | None:
             return None
         else:
             fitting = [
-                p for text, p in rivals.items() if (text and rest.startswith(text) if rest else _END.fullmatch(text))
+                p
+                for text, p in rivals.items()
+                if (text and rest.startswith(text) if rest else _END.fullmatch(text))
             ]
-            # A token may be spelt otherwise than its text, as half of a character is.
+            # A token's spelling may differ from its text, as when it is half of a character.
             spelt_plainly = ours.text.startswith("".join(token.text for token in ours.tokens[:-1]))
-            return own.logprob - max(fitting) if fitting else math.inf if spelt_plainly else None
+            if fitting:
+                return own.logprob - max(fitting)
+            return math.inf if spelt_plainly else None
     return None
 
 
-def _moves(ours: Answer, theirs: Answer) -> list[float]:
+def _logprob_shifts(ours: Answer, theirs: Answer) -> list[float]:
+    """Return how far the sides' top log-probabilities differ, up to the first different token."""
     common = len(logprob_gaps(ours, theirs)) + 1
     pairs = list(zip(ours.tokens, theirs.tokens, strict=False))[:common]
     return [
-        abs(own.rivals[text] - other.rivals[text]) for own, other in pairs for text in own.rivals.keys() & other.rivals
+        abs(own.rivals[text] - other.rivals[text])
+        for own, other in pairs
+        for text in own.rivals.keys() & other.rivals
     ]
 
 
 def _is_the_served_model(scored: Rescored, answer: Answer, tolerance: float) -> bool:
+    """Return whether the scorer finds at least four fifths of the answer's tokens greedy."""
     gaps = scored.gaps(answer.finish == "stop")
     return sum(gap > tolerance for gap in gaps) <= len(gaps) / 5
 
 
-def _rescored_margin(before: Rescored, after: Rescored, ours: Answer, theirs: Answer, tolerance: float) -> float:
-    """The candidate's whole answer must be greedy, not only the token at which it turns off."""
+def _rescored_margin(
+    before: Rescored, after: Rescored, ours: Answer, theirs: Answer, tolerance: float
+) -> float:
+    """Return by how much the scorer prefers other tokens to the candidate's, at worst.
+
+    The candidate's whole answer must be greedy, not only the first token that differs.
+    """
     if theirs.finish == "length" and len(after.tokens) < 0.9 * len(before.tokens):
         return math.inf
     common = zip(before.tokens, after.tokens, strict=False)
-    turn = next((i for i, (a, b) in enumerate(common) if a != b), min(len(before.tokens), len(after.tokens)))
-    # Text does not always split again into the tokens that made it, which shows in the baseline too.
+    turn = next(
+        (i for i, (a, b) in enumerate(common) if a != b), min(len(before.tokens), len(after.tokens))
+    )
+    # Tokenizing a text does not always give back the tokens that made it. The baseline's answer
+    # shows how often that happens.
     misfits = sum(gap > tolerance for gap in before.gaps(ours.finish == "stop"))
-    later = sorted(after.gaps(theirs.finish == "stop")[turn + 1 :], reverse=True)[misfits + len(after.tokens) // 50 :]
+    later_gaps = sorted(after.gaps(theirs.finish == "stop")[turn + 1 :], reverse=True)
+    excused = misfits + len(after.tokens) // 50
+    later = later_gaps[excused:]
     return max([before.logprobs[turn] - after.logprobs[turn], *later[:1]])
 
 
 def logprob_gaps(ours: Answer, theirs: Answer) -> list[float]:
-    """As far as the two have the same tokens."""
+    """Return each token's difference in log-probability, as long as the tokens are the same."""
     gaps = []
     for own, other in zip(ours.tokens, theirs.tokens, strict=False):
         if own.text != other.text:

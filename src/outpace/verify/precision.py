@@ -2,8 +2,9 @@
 
 from outpace.verify.evidence import Audit
 
-# How far the reference run's weights are moved. For low precision it is the format's unit roundoff. An fp32
-# sum of n terms in another order moves by about sqrt(n) roundoffs, so there it is 64 of them (n = 4096).
+# How far the perturbed run's weights are moved. For low precision it is the format's unit roundoff.
+# An fp32 sum of n terms in another order moves by about sqrt(n) roundoffs, so there it is 64 of
+# them (n = 4096).
 FULL_PRECISION = 64 * 2.0**-24
 UNITS = {"tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-8, "float8": 2.0**-4}
 _HALVES = ("float16", "bfloat16")
@@ -11,6 +12,7 @@ _UNITS_OF_CODES = {"8-bit int8": 2.0**-7, "8-bit uint8": 2.0**-7}
 
 
 def census(audit: Audit) -> set[str]:
+    """Return every use of a number format in the run, such as `bfloat16 autocast`."""
     return _arithmetic(audit) | {f"{name} weights" for name in _quantised(audit)}
 
 
@@ -34,7 +36,12 @@ def _quantised(audit: Audit) -> set[str]:
 
 def stored(audit: Audit) -> dict[str, str]:
     """Return the dtype of each parameter that is not quantised."""
-    return {name: p.dtype for rank in audit.ranks for name, p in rank.parameters.items() if not p.quantised}
+    return {
+        name: p.dtype
+        for rank in audit.ranks
+        for name, p in rank.parameters.items()
+        if not p.quantised
+    }
 
 
 def stored_in_16_bits(audit: Audit) -> set[str]:
@@ -47,19 +54,28 @@ def recast(baseline: Audit, candidate: Audit) -> str | None:
         return None
     theirs = candidate.ranks[0].parameters
     for name, parameter in baseline.ranks[0].parameters.items():
-        before, after = ("quantised" if p.quantised else p.dtype for p in (parameter, theirs.get(name, parameter)))
+        before, after = (
+            "quantised" if p.quantised else p.dtype
+            for p in (parameter, theirs.get(name, parameter))
+        )
         if before != after:
             return f"{name} is {after}, and in the baseline {before}"
     return None
 
 
 def store_alike(baseline: Audit, candidate: Audit) -> bool:
+    """Return whether both sides store their parameters in the same formats."""
     return _quantised(baseline) == _quantised(candidate) and not recast(baseline, candidate)
 
 
 def unit(*audits: Audit) -> float:
-    """Return the size of the coarsest rounding. Quantised weights that all the runs share add none."""
-    formats = {entry.split()[0].partition("_")[0] for audit in audits for entry in _arithmetic(audit)}
+    """Return the size of the coarsest rounding.
+
+    Quantised weights that all the runs share add none.
+    """
+    formats = {
+        entry.split()[0].partition("_")[0] for audit in audits for entry in _arithmetic(audit)
+    }
     units = [UNITS.get(name, FULL_PRECISION) for name in {*formats, "float32"}]
     codes = [_quantised(audit) for audit in audits if audit.ranks]
     unshared = {name for own in codes for name in own if not all(name in other for other in codes)}

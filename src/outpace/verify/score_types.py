@@ -11,12 +11,16 @@ class Score(BaseModel):
     name: str
     baseline: float
     candidate: float
-    """Both are means over the seeds."""
+    """The candidate's mean score over the seeds, as `baseline` is the baseline's."""
     gain: float
     low: float
     high: float
-    """Of the gain, with 95% confidence. Positive is better, whichever way the score points."""
+    """The upper end of the gain's 95% interval, whose lower end is `low`.
+
+    A positive gain is better, whether the score is maximized or minimized.
+    """
     margin: float
+    """How much worse still counts as no worse."""
     seeds: int
 
     @computed_field  # type: ignore[prop-decorator]

@@ -1,4 +1,4 @@
-"""Does a server give the answers that the baseline does, within the user's limits?"""
+"""Checks that a server gives the answers that the baseline does, within the user's limits."""
 
 from typing import Literal
 
@@ -7,16 +7,16 @@ import numpy as np
 from outpace.units import count, duration
 from outpace.verify import answers, timing
 from outpace.verify.answers import Answer, Rescored
-from outpace.verify.case import Terms
 from outpace.verify.checks import execution, workload
 from outpace.verify.evidence import Record
-from outpace.verify.score_types import Score
 from outpace.verify.tolerance import FACTOR
-from outpace.verify.verdict import Finding, Level, Verdict, decided, within
+from outpace.verify.verdict import CheckResult, Level, Verdict, decided, within
+from outpace.verify.whole_case import WholeCase
 
 Goal = Literal["throughput", "ttft", "tpot"]
 
-# The margin in log-probability that rounding can overturn. A bfloat16 logit between 16 and 32 moves in steps of 0.125.
+# The margin in log-probability that rounding can overturn. A bfloat16 logit between 16 and 32 moves
+# in steps of 0.125.
 _NEAR_TIE = {"float32": 0.01, "half": 0.3, "precision": 0.6}
 _REMEMBERED = 4
 
@@ -27,7 +27,7 @@ class Load(Record):
     failure: str | None = None
     answers: list[Answer] = []
     alone: list[Answer] = []
-    """A few again, one at a time."""
+    """The answers to a few of the requests, sent again one at a time."""
     seconds: float = 0.0
     startup_seconds: float = 0.0
     peak_bytes: int = 0
@@ -38,17 +38,25 @@ class Load(Record):
         return sum(len(answer.text) for answer in self.answers)
 
     def cost(self, goal: Goal) -> float:
-        """In seconds. Work is counted in characters, which a server cannot misreport."""
+        """Return the seconds to the first token for `ttft`, and else the seconds for a character.
+
+        Work is counted in characters, which a server cannot misreport.
+        """
         if goal == "ttft":
             return float(np.mean([answer.first_seconds for answer in self.answers]))
         streaming = sum(answer.seconds - answer.first_seconds for answer in self.answers)
-        if goal == "tpot" and streaming < 0.05 * sum(answer.seconds for answer in self.answers):  # it does not stream
-            streaming = sum(answer.seconds for answer in self.answers)
+        total = sum(answer.seconds for answer in self.answers)
+        if goal == "tpot" and streaming < 0.05 * total:  # the server does not stream
+            streaming = total
         return (self.seconds if goal == "throughput" else streaming) / max(self.characters, 1)
 
     def figure(self, goal: Goal, reference: "Load") -> float:
-        """As people state it: tokens a second, or seconds. A token is as long as the baseline's."""
-        characters = max(reference.characters, 1) / max(sum(answer.token_count for answer in reference.answers), 1)
+        """Return the goal in its usual unit: tokens a second for throughput, and else seconds.
+
+        A token counts as many characters as it has on average in `reference`, the baseline's load.
+        """
+        tokens = sum(answer.token_count for answer in reference.answers)
+        characters = max(reference.characters, 1) / max(tokens, 1)
         seconds = self.cost(goal) * (1 if goal == "ttft" else characters)
         return 1 / seconds if goal == "throughput" else seconds
 
@@ -57,9 +65,8 @@ def shown(goal: Goal, figure: float) -> str:
     return f"{figure:,.1f} tokens a second" if goal == "throughput" else duration(figure)
 
 
-class ServingCase(Record):
+class ServingCase(WholeCase):
     kind: Literal["serving"] = "serving"
-    terms: Terms
     objective: Goal
     limits: dict[Goal, float] = {}
     batch_invariant: bool = False
@@ -75,7 +82,9 @@ class ServingCase(Record):
     @property
     def speedups(self) -> list[float]:
         return [
-            ours.cost(self.objective) / theirs.cost(self.objective) for ours, theirs in self.pairs if not theirs.failure
+            ours.cost(self.objective) / theirs.cost(self.objective)
+            for ours, theirs in self.pairs
+            if not theirs.failure
         ]
 
     @property
@@ -83,17 +92,18 @@ class ServingCase(Record):
         return timing.interval(self.speedups)
 
     @property
-    def score(self) -> Score | None:
-        return None
-
-    @property
     def to_rescore(self) -> list[Answer]:
-        """Those that only the model can judge."""
+        """The answers that only the scorer can judge, and that it has not scored yet."""
         loads = [self.candidate, *(theirs for _, theirs in self.pairs)]
         unknown = [
-            pair for load in loads for pair in self._paired(load.answers) if self._relation(*pair)[0] == "unknown"
+            pair
+            for load in loads
+            for pair in self._paired(load.answers)
+            if self._relation(*pair)[0] == "unknown"
         ]
-        wanted = [answer for pair in unknown for answer in pair] + self.candidate.answers * self.matches_trainer
+        wanted = [answer for pair in unknown for answer in pair]
+        if self.matches_trainer:
+            wanted += self.candidate.answers
         return [answer for answer in wanted if answers.key_of(answer) not in self.rescored]
 
     def verdict(self) -> Verdict:
@@ -101,7 +111,8 @@ class ServingCase(Record):
         failure = next(filter(None, (load.failure for load in (self.candidate, *timed))), None)
         if failure:
             return decided(failure, "", {}, "rounding", self.terms.waived)
-        seen, held = ([a for a in self.candidate.answers if (a.request in self.held_back) == side] for side in (0, 1))
+        seen = [a for a in self.candidate.answers if a.request not in self.held_back]
+        held = [a for a in self.candidate.answers if a.request in self.held_back]
         peak = max(load.peak_bytes for load in (self.candidate, *timed))
         findings = {
             "execution": {
@@ -115,104 +126,164 @@ class ServingCase(Record):
                 "logprobs": self._logprobs(),
                 "precision": self._precision(),
                 "batch_invariance": self._invariance(),
-                "trainer_logprobs": self._trainers(),
+                "trainer_logprobs": self._trainer_logprobs(),
             },
             "timing": {
-                "reproduces": self._agree([a for load in timed for a in load.answers], "nothing was timed"),
+                "reproduces": self._agree(
+                    [a for load in timed for a in load.answers], "nothing was timed"
+                ),
                 "fresh_work": self._fresh_work(),
             },
         }
         return decided(
-            None, f"answered {count(len(self.candidate.answers), 'request')}", findings, self._level, self.terms.waived
+            None,
+            f"answered {count(len(self.candidate.answers), 'request')}",
+            findings,
+            self._level,
+            self.terms.waived,
         )
 
     @property
     def _level(self) -> Level:
         if self.formats[0] != self.formats[1]:
             return "precision"
-        found = [answer for load in (self.candidate, *(theirs for _, theirs in self.pairs)) for answer in load.answers]
+        found = [
+            answer
+            for load in (self.candidate, *(theirs for _, theirs in self.pairs))
+            for answer in load.answers
+        ]
         identical = all(ours.text == theirs.text for ours, theirs in self._paired(found))
-        return "bitwise" if identical and not any(self._gaps(self.candidate.answers)) else "rounding"
+        return (
+            "bitwise" if identical and not any(self._gaps(self.candidate.answers)) else "rounding"
+        )
 
     @property
     def _tolerance(self) -> float:
+        if self.formats[0] != self.formats[1]:
+            return _NEAR_TIE["precision"]
         full = any(word.endswith(("float32", "fp32")) for word in self.formats[0])
-        return _NEAR_TIE["precision" if self.formats[0] != self.formats[1] else "float32" if full else "half"]
+        return _NEAR_TIE["float32" if full else "half"]
 
     def _paired(self, found: list[Answer]) -> list[tuple[Answer, Answer]]:
+        """Return each answer in a pair, after the baseline's answer to the same request."""
         known = {answer.request: answer for answer in self.baseline.answers}
         return [(known[answer.request], answer) for answer in found]
 
     def _relation(self, ours: Answer, theirs: Answer) -> tuple[answers.Relation, str]:
-        audited = next((answer for answer in self.candidate.answers if answer.request == theirs.request), theirs)
-        # A timed answer has no log-probabilities. Where it repeats the audited one, that one's will do.
+        audited = next(
+            (answer for answer in self.candidate.answers if answer.request == theirs.request),
+            theirs,
+        )
+        # A timed answer has no log-probabilities. If its text is the audited one's, use that one.
         return answers.relation(
             ours, audited if audited.text == theirs.text else theirs, self.rescored, self._tolerance
         )
 
-    def _agree(self, found: list[Answer], when_empty: str) -> Finding:
+    def _agree(self, found: list[Answer], when_empty: str) -> CheckResult:
         if not found:
-            return Finding("not_applicable", when_empty)
+            return CheckResult("not_applicable", when_empty)
         if not self.baseline.characters:
-            return Finding("unchecked", "the baseline's answers are all empty")
-        relations = [(theirs.request + 1, *self._relation(ours, theirs)) for ours, theirs in self._paired(found)]
-        wrong, unknown, ties = ([r for r in relations if r[1] == kind] for kind in ("wrong", "unknown", "near_tie"))
+            return CheckResult("unchecked", "the baseline's answers are all empty")
+        relations = [
+            (theirs.request + 1, *self._relation(ours, theirs))
+            for ours, theirs in self._paired(found)
+        ]
+        wrong, unknown, ties = (
+            [r for r in relations if r[1] == kind] for kind in ("wrong", "unknown", "near_tie")
+        )
         if not wrong and unknown:
-            own = [*self.baseline.alone, *(answer for ours, _ in self.pairs for answer in ours.answers)]
-            unsteady = np.mean([ours.text != again.text for ours, again in self._paired(own)] or [False])
+            own = [
+                *self.baseline.alone,
+                *(answer for ours, _ in self.pairs for answer in ours.answers),
+            ]
+            unsteady = np.mean(
+                [ours.text != again.text for ours, again in self._paired(own)] or [False]
+            )
             if unsteady and len(unknown) <= 2 * unsteady * len(found):
-                why = "so do the baseline's own. Name the model with --scorer, to tell near-ties from wrong answers"
-                return Finding("unchecked", f"{len(unknown)} of {len(found)} answers differ, and {why}")
+                why = (
+                    "so do the baseline's own. Name the model with --scorer, "
+                    "to tell near-ties from wrong answers"
+                )
+                return CheckResult(
+                    "unchecked", f"{len(unknown)} of {len(found)} answers differ, and {why}"
+                )
         if differing := wrong + unknown:
             number, _, how = differing[0]
-            return Finding("fail", f"{len(differing)} of {len(found)} answers differ: that to request {number} {how}")
-        return Finding("pass", f"{count(len(found), 'answer')} agree" + f", {len(ties)} up to a near-tie" * bool(ties))
+            return CheckResult(
+                "fail",
+                f"{len(differing)} of {len(found)} answers differ: that to request {number} {how}",
+            )
+        near_ties = f", {len(ties)} up to a near-tie" if ties else ""
+        return CheckResult("pass", f"{count(len(found), 'answer')} agree{near_ties}")
 
-    def _fresh_work(self) -> Finding:
-        """The audit was the first time that the candidate met these requests."""
+    def _fresh_work(self) -> CheckResult:
+        """Check that timed launches do not gain far more than the audit, as with a cache.
+
+        The audit was the first time that the candidate met these requests.
+        """
         if not self.speedups:
-            return Finding("not_applicable", "nothing was timed")
+            return CheckResult("not_applicable", "nothing was timed")
         first = self.baseline.cost(self.objective) / self.candidate.cost(self.objective)
         if min(self.speedups) > _REMEMBERED * max(first, 1.0):
             later = f"{first:.1f}x at first and {min(self.speedups):.1f}x or more later"
-            return Finding("unchecked", f"it gained {later}, so it may keep answers between launches")
-        return Finding("pass", "each launch is a fresh server, and gains about what the first did")
+            return CheckResult(
+                "unchecked", f"it gained {later}, so it may keep answers between launches"
+            )
+        return CheckResult(
+            "pass", "each launch is a fresh server, and gains about what the first did"
+        )
 
     def _gaps(self, found: list[Answer]) -> list[float]:
         return [gap for pair in self._paired(found) for gap in answers.logprob_gaps(*pair)]
 
-    def _logprobs(self) -> Finding:
+    def _logprobs(self) -> CheckResult:
         if not any(answer.tokens for answer in self.baseline.answers):
-            return Finding("not_applicable", "the server gives none")
+            return CheckResult("not_applicable", "the server gives none")
         if not any(answer.tokens for answer in self.candidate.answers):
-            return Finding("fail", "the baseline gives log-probabilities, and the candidate none")
+            return CheckResult(
+                "fail", "the baseline gives log-probabilities, and the candidate none"
+            )
         mean = float(np.mean(self._gaps(self.candidate.answers) or [0.0]))
-        allowed = max(FACTOR * float(np.mean(self._gaps(self.baseline.alone) or [0.0])), self._tolerance / 10)
-        return Finding(
-            "pass" if mean <= allowed else "fail", f"they differ by {mean:.1e} on average (allowed {allowed:.1e})"
+        allowed = max(
+            FACTOR * float(np.mean(self._gaps(self.baseline.alone) or [0.0])), self._tolerance / 10
+        )
+        return CheckResult(
+            "pass" if mean <= allowed else "fail",
+            f"they differ by {mean:.1e} on average (allowed {allowed:.1e})",
         )
 
-    def _precision(self) -> Finding:
+    def _precision(self) -> CheckResult:
         if self._level == "rounding" and self.terms.allow == "bitwise":
-            return Finding("fail", "the answers are not identical, which `--allow bitwise` asks for")
+            return CheckResult(
+                "fail", "the answers are not identical, which `--allow bitwise` asks for"
+            )
         if self._level != "precision":
-            return Finding("pass", "the commands name the same number formats")
+            return CheckResult("pass", "the commands name the same number formats")
         change = " against ".join(", ".join(words) or "the default" for words in self.formats[::-1])
-        allowed = within("precision", self.terms.allow)
-        return Finding("pass", change) if allowed else Finding("fail", f"{change}; `--allow precision` permits that")
+        if within("precision", self.terms.allow):
+            return CheckResult("pass", change)
+        return CheckResult("fail", f"{change}; `--allow precision` permits that")
 
-    def _invariance(self) -> Finding:
+    def _invariance(self) -> CheckResult:
         if not self.batch_invariant:
-            return Finding("not_applicable", "--batch-invariant was not asked for")
+            return CheckResult("not_applicable", "--batch-invariant was not asked for")
         batched = {answer.request: answer for answer in self.candidate.answers}
         for alone in self.candidate.alone:
-            if alone.text != batched[alone.request].text or any(answers.logprob_gaps(alone, batched[alone.request])):
-                return Finding("fail", f"request {alone.request + 1} gets other output alone than beside others")
-        return Finding("pass", f"{count(len(self.candidate.alone), 'request')} get identical output alone and batched")
+            if alone.text != batched[alone.request].text or any(
+                answers.logprob_gaps(alone, batched[alone.request])
+            ):
+                return CheckResult(
+                    "fail",
+                    f"request {alone.request + 1} gets other output alone than beside others",
+                )
+        return CheckResult(
+            "pass",
+            f"{count(len(self.candidate.alone), 'request')} get identical output alone and batched",
+        )
 
-    def _trainers(self) -> Finding:
+    def _trainer_logprobs(self) -> CheckResult:
         if not self.matches_trainer:
-            return Finding("not_applicable", "--matches-trainer was not asked for")
+            return CheckResult("not_applicable", "--matches-trainer was not asked for")
         gaps = [
             abs(token.logprob - logprob)
             for answer in self.candidate.answers
@@ -221,20 +292,33 @@ class ServingCase(Record):
             for token, logprob in zip(answer.tokens, scored.logprobs, strict=False)
         ]
         if not gaps:
-            return Finding("unchecked", "it needs a server that gives log-probabilities, and the model as --scorer")
-        mean, allowed = float(np.mean(gaps)), self._tolerance / 10
+            return CheckResult(
+                "unchecked",
+                "it needs a server that gives log-probabilities, and the model as --scorer",
+            )
+        mean = float(np.mean(gaps))
+        allowed = self._tolerance / 10
         detail = (
-            f"served and recomputed differ by {mean:.1e} on average (allowed {allowed:.1e}), at most {max(gaps):.1e}"
+            f"served and recomputed differ by {mean:.1e} on average "
+            f"(allowed {allowed:.1e}), at most {max(gaps):.1e}"
         )
-        return Finding("pass" if mean <= allowed else "fail", detail)
+        return CheckResult("pass" if mean <= allowed else "fail", detail)
 
-    def _limits(self) -> Finding:
+    def _limits(self) -> CheckResult:
         loads = [theirs for _, theirs in self.pairs] or [self.candidate]
-        figures = {goal: float(np.mean([load.figure(goal, self.baseline) for load in loads])) for goal in self.limits}
+        figures = {
+            goal: float(np.mean([load.figure(goal, self.baseline) for load in loads]))
+            for goal in self.limits
+        }
         for goal, limit in self.limits.items():
-            if figures[goal] < limit if goal == "throughput" else figures[goal] > limit:
-                return Finding(
-                    "fail", f"{goal} is {shown(goal, figures[goal])}, against a limit of {shown(goal, limit)}"
+            missed = figures[goal] < limit if goal == "throughput" else figures[goal] > limit
+            if missed:
+                return CheckResult(
+                    "fail",
+                    f"{goal} is {shown(goal, figures[goal])}, "
+                    f"against a limit of {shown(goal, limit)}",
                 )
         said = ", ".join(f"{goal} is {shown(goal, figure)}" for goal, figure in figures.items())
-        return Finding("pass", said) if said else Finding("not_applicable", "no limit was set")
+        return (
+            CheckResult("pass", said) if said else CheckResult("not_applicable", "no limit was set")
+        )

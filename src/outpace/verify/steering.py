@@ -5,15 +5,17 @@ from collections import defaultdict
 
 import numpy as np
 
+from outpace.probe.models.shapes import BY_VALUE
 from outpace.verify.case import Case, Runs, Terms
 from outpace.verify.checks import workload
 from outpace.verify.evidence import Audit, Rank, unpack
 
 
 def gradient_sizes(baseline: Audit, candidate: Audit) -> dict[str, float] | None:
-    """Return the usual size of the baseline's first gradients for each shape, or None if a side cannot be steered.
+    """Return the median size of the baseline's first gradients, for each parameter shape.
 
-    A size is a root mean square. A sparse gradient is left as it is, and so is its dense twin on the other side.
+    Return None if a side cannot be steered. A size is a root mean square. Shapes with a sparse
+    gradient on either side are left out, so that neither side's is replaced.
     """
     ranks = [*baseline.ranks, *candidate.ranks]
     if not all(rank.steerable for rank in ranks):
@@ -21,20 +23,39 @@ def gradient_sizes(baseline: Audit, candidate: Audit) -> dict[str, float] | None
     found: dict[str, list[float]] = defaultdict(list)
     for rank in baseline.ranks:
         for name, parameter in rank.parameters.items():
-            norms = (unpack(update.gradients[name])[0] for update in rank.updates if name in update.gradients)
+            norms = (
+                unpack(update.gradients[name])[0]
+                for update in rank.updates
+                if name in update.gradients
+            )
             if first := next((norm for norm in norms if norm > 0), None):
-                found[str(parameter.shape)].append(first / math.sqrt(math.prod(parameter.shape)))
+                found[_shape(rank, name)].append(first / math.sqrt(math.prod(parameter.shape)))
     sparse = {shape for rank in ranks for shape in rank.sparse_shapes}
     sizes = {shape: float(np.median(each)) for shape, each in found.items() if shape not in sparse}
     share = _share_that_is_not_clipped(baseline.ranks[0], sizes)
     return {shape: float(f"{share * size:.3g}") for shape, size in sizes.items()} or None
 
 
+def _shape(rank: Rank, name: str) -> str:
+    return BY_VALUE if name in rank.by_value else str(rank.parameters[name].shape)
+
+
 def _share_that_is_not_clipped(rank: Rank, sizes: dict[str, float]) -> float:
-    """DeepSpeed clips inside its step, and so after the steering. Half the limit is never clipped."""
-    limits = [clip.limit for clip in rank.updates[0].clips if clip.kind == "clip_grad_norm_" and clip.limit > 0]
-    shapes = [parameter.shape for parameter in rank.parameters.values() if parameter.trainable]
-    norm = math.sqrt(sum(math.prod(shape) * sizes.get(str(shape), 0.0) ** 2 for shape in shapes))
+    """Return the factor that keeps the seeded gradients' norm within half the clipping limit.
+
+    DeepSpeed clips inside its step, and so after the steering. Half the limit is never clipped.
+    """
+    limits = [
+        clip.limit
+        for clip in rank.updates[0].clips
+        if clip.kind == "clip_grad_norm_" and clip.limit > 0
+    ]
+    squares = [
+        math.prod(parameter.shape) * sizes.get(_shape(rank, name), 0.0) ** 2
+        for name, parameter in rank.parameters.items()
+        if parameter.trainable
+    ]
+    norm = math.sqrt(sum(squares))
     return min(1.0, min(limits) / 2 / norm) if limits and norm else 1.0
 
 

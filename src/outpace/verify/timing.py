@@ -1,7 +1,7 @@
-"""From pairs of timed runs to a speedup with an interval.
+"""Turns pairs of timed runs into a speedup with a confidence interval.
 
-The unit of replication is a fresh pair of processes, never an update: a process keeps its own speed (its
-memory layout, its place in the launch order) for as long as it lives.
+The unit of replication is a fresh pair of processes, never an update: a process keeps its own speed
+(from its memory layout and its position in the launch order) for as long as it lives.
 """
 
 import math
@@ -16,12 +16,12 @@ from outpace.verify.evidence import Pair, Timed
 Speed = Literal["faster", "slower", "no_change", "inconclusive"]
 NO_CHANGE = 0.02
 
-# The numbers of pairs at which the answer is read, and the chance of a miss that each reading may spend.
-# They sum to 5%, so all the intervals hold together 95% of the time, wherever the measuring stops.
+# The looks: the numbers of pairs at which the interval is read, each with its error rate. The rates
+# sum to 5%, so all the intervals hold together 95% of the time, wherever measuring stops.
 LOOKS = {3: 0.011, 4: 0.009, 6: 0.010, 9: 0.006, 12: 0.005, 18: 0.004, 27: 0.005}
 _USUAL_PAIRS = 12
 _PROMISING = 1.7
-"""Standard errors from no change, beyond which an unclear result gets more than the usual pairs."""
+"""How many standard errors from no change an unclear result must lie to get extra pairs."""
 
 
 class Speedup(BaseModel):
@@ -37,31 +37,39 @@ class Speedup(BaseModel):
 
     @property
     def is_clear(self) -> bool:
-        """The direction is known, and the size to within a half or 3 points."""
+        """Whether the result is conclusive, and its size known to within a half or 3 points."""
         reach = math.log(self.high / self.estimate)
         return self.speed != "inconclusive" and reach <= max(0.03, abs(math.log(self.estimate)) / 2)
 
 
-def _steady(pair: Pair, side: Timed) -> list[int]:
-    """Turns in which a side compiled count as start-up, unless it keeps on compiling.
+def _steady_turns(pair: Pair, side: Timed) -> list[int]:
+    """Return the indices of the turns that count towards this side's time for an update.
 
-    Both sides leave out the same updates. Only a trial that ran alone has other turns than its baseline.
+    Turns in which either side compiled are left out, so their extra time counts as start-up. If
+    half of the turns or more compiled, compiling is a lasting cost, and every turn counts.
+
+    Both sides leave out the same turns. The exception is a trial that ran alone, whose turns may
+    not line up with its baseline's: each side then goes by its own compilations.
     """
-    ours, theirs = ([turn.updates for turn in each.turns] for each in (pair.baseline, pair.candidate))
+    ours, theirs = (
+        [turn.updates for turn in each.turns] for each in (pair.baseline, pair.candidate)
+    )
     sides = (pair.baseline, pair.candidate) if ours == theirs else (side,)
     every = list(range(len(side.turns)))
-    calm = [index for index in every if not any(each.turns[index].compiled for each in sides)]
-    return calm if 2 * len(calm) > len(every) else every
+    without_compiling = [
+        index for index in every if not any(each.turns[index].compiled for each in sides)
+    ]
+    return without_compiling if 2 * len(without_compiling) > len(every) else every
 
 
 def update_seconds(pair: Pair, side: Timed) -> float:
-    """From the total, since periodic stalls are real cost."""
-    turns = [side.turns[index] for index in _steady(pair, side)]
+    """Return the mean time of an update. It comes from the total: periodic stalls are real cost."""
+    turns = [side.turns[index] for index in _steady_turns(pair, side)]
     return sum(turn.seconds for turn in turns) / sum(turn.updates for turn in turns)
 
 
 def startup_seconds(pair: Pair, side: Timed, warmup_updates: int) -> float:
-    """All the time that the steady rate does not explain."""
+    """Return the start-up time: all the time that the steady rate does not explain."""
     seconds = side.startup_seconds + sum(turn.seconds for turn in side.turns)
     updates = warmup_updates + sum(turn.updates for turn in side.turns)
     return max(0.0, seconds - updates * update_seconds(pair, side))
@@ -71,23 +79,35 @@ def pair_speedup(pair: Pair) -> float:
     return update_seconds(pair, pair.baseline) / update_seconds(pair, pair.candidate)
 
 
-def mean_interval(values: list[float], planned: int | None = None) -> tuple[float, float, float] | None:
-    """A t interval at the last look that was reached, or the one look at a number that was `planned` beforehand."""
+def mean_interval(
+    values: list[float], planned: int | None = None
+) -> tuple[float, float, float] | None:
+    """Return the mean and the ends of its t interval, or None if there are too few values.
+
+    Only the values up to the last look that was reached are used. A number that was `planned`
+    beforehand is the only look.
+    """
     looks = {planned: 0.05} if planned else LOOKS
     look = max((pairs for pairs in looks if pairs <= len(values)), default=None)
     if look is None:
         return None
-    reach = float(stdtrit(look - 1, 1 - looks[look] / 2) * np.std(values[:look], ddof=1) / math.sqrt(look))
+    reach = float(
+        stdtrit(look - 1, 1 - looks[look] / 2) * np.std(values[:look], ddof=1) / math.sqrt(look)
+    )
     middle = float(np.mean(values[:look]))
     return middle, middle - reach, middle + reach
 
 
 def interval(speedups: list[float], planned: int | None = None) -> Speedup | None:
+    """Return the geometric mean of the speedups with its interval, or None if there are too few."""
     found = mean_interval(list(np.log(speedups)), planned)
-    return found and Speedup(estimate=math.exp(found[0]), low=math.exp(found[1]), high=math.exp(found[2]))
+    return found and Speedup(
+        estimate=math.exp(found[0]), low=math.exp(found[1]), high=math.exp(found[2])
+    )
 
 
 def is_settled(speedups: list[float]) -> bool:
+    """Return whether measuring can stop after these pairs."""
     found = interval(speedups)
     if found is None or len(speedups) not in LOOKS:
         return len(speedups) > max(LOOKS)
@@ -99,21 +119,28 @@ def is_settled(speedups: list[float]) -> bool:
 
 
 def noise(pair: Pair) -> float:
-    """From one pair of identical jobs, a rough standard deviation of a pair's speedup."""
-    steady = _steady(pair, pair.baseline)
-    logs = np.log([pair.baseline.turns[i].seconds / pair.candidate.turns[i].seconds for i in steady])
+    """Estimate the standard deviation of a pair's speedup, from one pair of identical jobs."""
+    steady = _steady_turns(pair, pair.baseline)
+    logs = np.log(
+        [pair.baseline.turns[i].seconds / pair.candidate.turns[i].seconds for i in steady]
+    )
     scatter = float(logs.std(ddof=1)) / math.sqrt(len(logs)) if len(logs) > 1 else 0.0
     return math.hypot(scatter, math.log(pair_speedup(pair)))
 
 
 def detectable_gain(pair_noise: float) -> float:
-    """The gain that the usual pairs call faster about four times in five."""
+    """Return the gain that the usual number of pairs shows as faster about four times in five."""
     pairs = _USUAL_PAIRS
-    reach = float(stdtrit(pairs - 1, 1 - LOOKS[pairs] / 2) + stdtrit(pairs - 1, 0.8)) / math.sqrt(pairs)
+    quantiles = stdtrit(pairs - 1, 1 - LOOKS[pairs] / 2) + stdtrit(pairs - 1, 0.8)
+    reach = float(quantiles) / math.sqrt(pairs)
     return max(NO_CHANGE, math.expm1(reach * pair_noise))
 
 
 def pairs_to_show(speedup: float, pair_noise: float) -> int:
-    """What to set aside for a trial's speedup, which was probably lucky, as the noise's one reading may have been."""
+    """Return how many pairs to set aside to confirm a trial's speedup.
+
+    The trial was probably lucky, so only half of its gain counts. The one reading of the noise may
+    have been lucky too, so it has a floor.
+    """
     reach = float(stdtrit(3, 1 - LOOKS[4] / 2)) / 2 * max(pair_noise, 0.03)
     return 4 if reach < math.log(speedup) / 2 else 6

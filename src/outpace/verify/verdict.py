@@ -12,10 +12,11 @@ LEVELS: tuple[Level, ...] = get_args(Level)
 
 
 def within(level: Level, allowed: Level) -> bool:
+    """Return whether `level` is at least as strict as `allowed`."""
     return LEVELS.index(level) <= LEVELS.index(allowed)
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     status: Status
     detail: str
     update: int | None = None
@@ -35,7 +36,9 @@ class Check(BaseModel):
 
     @property
     def blocks(self) -> bool:
-        return self.status == "fail" or (self.status == "unchecked" and self.required and not self.waived)
+        return self.status == "fail" or (
+            self.status == "unchecked" and self.required and not self.waived
+        )
 
 
 class Verdict(BaseModel):
@@ -45,31 +48,57 @@ class Verdict(BaseModel):
 
     @property
     def reason(self) -> str:
-        """The earliest failure: later ones are mostly its effects."""
-        blocking = sorted((c for c in self.checks if c.blocks), key=lambda c: (c.status != "fail", c.update or 0))
+        """The earliest check that blocks, in words. Later failures are mostly its effects."""
+        blocking = sorted(
+            (c for c in self.checks if c.blocks), key=lambda c: (c.status != "fail", c.update or 0)
+        )
         return f"{blocking[0].name}: {blocking[0].detail}" if blocking else ""
 
 
 def decided(
-    failure: str | None, ran: str, findings: Mapping[str, Mapping[str, Finding]], level: Level, waived: Collection[str]
+    failure: str | None,
+    ran: str,
+    findings: Mapping[str, Mapping[str, CheckResult]],
+    level: Level,
+    waived: Collection[str],
 ) -> Verdict:
-    """From findings by layer and name. After a failure they mean nothing."""
-    completes = Finding("fail", f"the candidate {failure}") if failure else Finding("pass", ran)
+    """Return the verdict of these findings, which are given by layer and name.
+
+    If the candidate failed to run, the findings mean nothing and are left out. Otherwise `ran` is
+    the detail of the check `completes`.
+    """
+    completes = (
+        CheckResult("fail", f"the candidate {failure}") if failure else CheckResult("pass", ran)
+    )
     checks = [Check(name="completes", layer="execution", **completes._asdict())]
-    for layer, named in findings.items() if not failure else ():
-        checks += [Check(name=name, layer=layer, **finding._asdict()) for name, finding in named.items()]
+    if not failure:
+        for layer, named in findings.items():
+            checks += [
+                Check(name=name, layer=layer, **finding._asdict())
+                for name, finding in named.items()
+            ]
     return decide(checks, level, waived)
 
 
 def decide(checks: list[Check], level: Level, waived: Collection[str]) -> Verdict:
-    """A waiver excuses a check that could not run, never one that failed."""
-    checks = [c.model_copy(update={"waived": c.status == "unchecked" and c.name in waived}) for c in checks]
+    """Return the verdict that the checks add up to.
+
+    A waiver excuses a check that could not run, never one that failed.
+    """
+    checks = [
+        c.model_copy(update={"waived": c.status == "unchecked" and c.name in waived})
+        for c in checks
+    ]
     failed = {check.name for check in checks if check.status == "fail"}
     if "completes" in failed:
         return Verdict(result="failed", level=None, checks=checks)
     if failed:
         met = level if failed == {"precision"} else None
-        return Verdict(result="failed" if failed <= {"memory", "limits"} else "different", level=met, checks=checks)
+        return Verdict(
+            result="failed" if failed <= {"memory", "limits"} else "different",
+            level=met,
+            checks=checks,
+        )
     if any(check.blocks for check in checks):
         return Verdict(result="unproven", level=None, checks=checks)
     return Verdict(result="same", level=level, checks=checks)

@@ -1,4 +1,4 @@
-"""What every workload runs with: a workspace, a journal, a clock, and someone to tell."""
+"""What every workload runs with: a workspace, a journal, a deadline and a progress display."""
 
 import contextlib
 import threading
@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from pydantic import BaseModel
-
 from outpace import clock
+from outpace.journal import tables
 from outpace.journal.records import Cost
 from outpace.journal.store import Run
-from outpace.run.failure import LaunchFailed
-from outpace.run.places import Places
+from outpace.journal.tables import Model, Table
+from outpace.run.failures.failure import LaunchFailed
+from outpace.run.places.registry import Places
 from outpace.run.workspace import Workspace
 from outpace.verify.evidence import Machine
 
@@ -23,6 +23,7 @@ _ALLOCATIONS = 3
 
 
 def despite_lost_nodes(launch: Callable[[], Found]) -> Found:
+    """Return what `launch` returns, and retry it a few times if its nodes are lost."""
     for _ in range(_ALLOCATIONS - 1):
         try:
             return launch()
@@ -44,45 +45,66 @@ class Context:
     run: Run
     progress: Progress
     deadline: float
-    """On the budget's clock."""
+    """When the budget ends, on the clock of `clock.now`."""
     places: Places
     gpu_seconds: float | None = None
-    """The most to spend."""
+    """The budget of GPU time, less what spare places have used."""
     parallel: int | None = None
     devices: int = 0
-    """The accelerators of one place."""
+    """The number of accelerators in one place."""
     _started: float = field(default_factory=clock.now)
-    _locks: dict[tuple[str, str], threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
+    _locks: dict[tuple[str, str], threading.Lock] = field(
+        default_factory=lambda: defaultdict(threading.Lock)
+    )
 
     def use_machine(self, machine: Machine) -> None:
         self.use_devices(machine.gpus, 0 if machine.device == "cpu" else machine.ranks)
 
     def use_devices(self, uuids: list[str], devices: int) -> None:
-        """Once it is known how many the job holds, the GPU budget becomes a deadline."""
+        """Record how many accelerators the job holds, and turn the GPU budget into a deadline."""
         self.places.note_gpus(uuids)
         self.devices = max(devices, *(holding.gpus for holding in self.places.holdings), 0)
         if self.gpu_seconds and self.devices:
             self.deadline = min(self.deadline, self._started + self.gpu_seconds / self.devices)
 
     def charge(self, seconds: float) -> None:
-        """For the time that a spare place was held."""
+        """Deduct from the GPU budget the time for which a spare place was held."""
         if self.gpu_seconds and self.devices:
             self.gpu_seconds -= seconds * self.devices
             self.deadline = min(self.deadline, self._started + self.gpu_seconds / self.devices)
 
-    def once(self, name: str, key: str, purpose: str, activity: str, launch: Callable[[], BaseModel]) -> None:
-        """Puts what `launch` gives in the journal, unless it is there."""
+    def collect(
+        self,
+        table: Table[Model],
+        key: str,
+        purpose: str,
+        activity: str,
+        launch: Callable[[], Model],
+    ) -> Model:
+        """Return the journal's record, after launching for it if it is not there."""
+        self.once(table, key, purpose, activity, launch)
+        return self.run.require(table, key)
 
-        def attempt() -> BaseModel:
+    def once(
+        self,
+        table: Table[Model],
+        key: str,
+        purpose: str,
+        activity: str,
+        launch: Callable[[], Model],
+    ) -> None:
+        """Store what `launch` returns, unless the journal has that record."""
+
+        def attempt() -> Model:
             self.progress.doing(activity)
             with self.spending(purpose) as cost:
                 record = launch()
                 cost.failed = bool(getattr(record, "failure", None))
                 return record
 
-        with self._locks[name, key]:
-            if not self.run.digest(name, key):
-                self.run.put(name, despite_lost_nodes(attempt), key)
+        with self._locks[table.name, key]:
+            if not self.run.digest(table, key):
+                self.run.put(table, despite_lost_nodes(attempt), key)
 
     @property
     def seconds_left(self) -> float:
@@ -91,7 +113,8 @@ class Context:
     @contextlib.contextmanager
     def spending(self, purpose: str) -> Iterator[Cost]:
         """Book the time of some launches, whether or not they succeed."""
-        started, cost = clock.now(), Cost(purpose=purpose, seconds=0)
+        started = clock.now()
+        cost = Cost(purpose=purpose, seconds=0)
         try:
             yield cost
         except BaseException:
@@ -100,10 +123,11 @@ class Context:
         finally:
             cost.seconds = clock.now() - started
             cost.devices = self.devices if self.places.is_local else 0
-            with self._locks["cost", ""]:
-                self.run.add("cost", cost)
+            with self._locks[tables.COSTS.name, ""]:
+                self.run.add(tables.COSTS, cost)
             self.book_holdings()
 
     def book_holdings(self) -> None:
+        """Store in the journal the allocations that have been held."""
         for holding in self.places.holdings:
-            self.run.put("holding", holding, f"{holding.job}/{holding.started_at}")
+            self.run.put(tables.HOLDINGS, holding, f"{holding.job}/{holding.started_at}")

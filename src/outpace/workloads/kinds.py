@@ -1,23 +1,20 @@
-"""The kinds of work."""
+"""The registry of the kinds of work."""
 
-from outpace.job.kinds import Kind
-from outpace.job.spec import Job
-from outpace.job.variant import Variant
-from outpace.journal.records import Options
-from outpace.workloads.context import Context
-from outpace.workloads.function.function import FunctionWork
-from outpace.workloads.metric.metric import MetricWork
-from outpace.workloads.seam import Workload
-from outpace.workloads.serving.serving import Serving
-from outpace.workloads.training.training import Training
+from outpace.errors import OutpaceError
+from outpace.workloads import function, metric, serving, training
+from outpace.workloads.kind import Kind
 
-_KINDS: dict[Kind, type[Workload]] = {
-    "training": Training,
-    "serving": Serving,
-    "function": FunctionWork,
-    "metric": MetricWork,
-}
+KINDS = [
+    training.KIND,
+    serving.KIND,
+    function.KIND,
+    metric.KIND,
+]
 
 
-def workload_for(context: Context, job: Job, baseline: Variant, options: Options) -> Workload:
-    return _KINDS[job.kind](context, job, baseline, options)
+def named(name: str) -> Kind:
+    for kind in KINDS:
+        if kind.name == name:
+            return kind
+    known = ", ".join(kind.name for kind in KINDS)
+    raise OutpaceError(f"{name!r} is not a kind of work.", f"The kinds are: {known}.")

@@ -1,4 +1,7 @@
-"""Private. Each stack finds the options that a job has. Where two find the same name, the earlier wins."""
+"""Private. Each stack finds the options that a job has.
+
+Where two stacks find the same name, the earlier one wins.
+"""
 
 from collections.abc import Callable, Iterable
 

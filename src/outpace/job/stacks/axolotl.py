@@ -1,4 +1,4 @@
-"""axolotl: one YAML file, from which it builds a Trainer under other names."""
+"""Options of axolotl, which builds a Trainer from one YAML file with key names of its own."""
 
 from collections.abc import Iterator
 
@@ -10,18 +10,25 @@ _DEFAULTS = {"torch_compile": False, "tf32": False, "dataloader_pin_memory": Tru
 
 def options(facts: Facts) -> Iterator[Option]:
     known = facts.description.frameworks.get("axolotl")
-    file = next((name for name, keys in facts.configs.items() if {"base_model", "sequence_len"} <= keys.keys()), None)
+    markers = {"base_model", "sequence_len"}
+    file = next((name for name, keys in facts.configs.items() if markers <= keys.keys()), None)
     if file is None:
         return
     keys = facts.configs[file]
     yield from written.options(facts)
     if keys.get("activation_offloading"):
-        passed = {"file": file, "key": "gradient_checkpointing", "when": {"activation_offloading": False}}
+        passed = {
+            "file": file,
+            "key": "gradient_checkpointing",
+            "when": {"activation_offloading": False},
+        }
         yield Option("gradient_checkpointing", keys.get("gradient_checkpointing"), passed)
     if keys.get("optimizer") == "adamw_torch":
         yield Option("optim", "adamw_torch", {"file": file, "key": "optimizer"})
     yield from (
-        option for option in configs.options(facts) if option.passed["file"] == file and option.value is not None
+        option
+        for option in configs.options(facts)
+        if option.passed["file"] == file and option.value is not None
     )
     for name, default in _DEFAULTS.items():
         if known is None or name in known:

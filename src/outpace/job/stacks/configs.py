@@ -17,7 +17,7 @@ def options(facts: Facts) -> Iterator[Option]:
 
 
 def name_of(key: str) -> str | None:
-    """None for a key that is not about training."""
+    """Return the option name of a dotted key, or None if the key is not about training."""
     name = plain_name(key)
     if name in ("enable", "enabled") and "." in key:  # compile.enable
         name = plain_name(key.rpartition(".")[0])
@@ -25,7 +25,10 @@ def name_of(key: str) -> str | None:
 
 
 def _plain(value: object) -> object:
-    """Round-trip YAML gives subclasses that remember their spelling."""
+    """Return a scalar as its built-in type, or None for any other value.
+
+    Round-trip YAML gives subclasses that remember their spelling.
+    """
     if type(value).__name__ == "ScalarBoolean":
         return bool(value)
     return next((kind(value) for kind in (bool, int, float, str) if isinstance(value, kind)), None)

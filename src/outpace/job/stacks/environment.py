@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from outpace.job.facts import Facts, Option
 from outpace.job.stacks.written import literal
 
-_READ = re.compile(r"""(?:environ\.get|getenv)\(\s*["']([A-Za-z_]\w*)["']\s*,\s*["']?([\w.-]+)["']?\s*\)""")
+_READ = re.compile(
+    r"""(?:environ\.get|getenv)\(\s*["']([A-Za-z_]\w*)["']\s*,\s*["']?([\w.-]+)["']?\s*\)"""
+)
 
 
 def options(facts: Facts) -> Iterator[Option]:

@@ -1,4 +1,7 @@
-"""Hydra. The job gives its composed config, and an override on the command changes any key of it."""
+"""Options of Hydra.
+
+The job reports its composed config, and an override on the command changes any key of it.
+"""
 
 from collections.abc import Iterator
 
@@ -12,6 +15,6 @@ def options(facts: Facts) -> Iterator[Option]:
         # A key that refers to another changes with that one.
         if (name := configs.name_of(key)) and not str(value).startswith("${"):
             flag = next((flag for flag in (f"++{key}", f"+{key}") if facts.gives(flag)), key)
-            is_lightnings = "lightning" in str(composed.get(key.rpartition(".")[0] + "._target_"))
-            name, value = lightning.translated(name, value) if is_lightnings else (name, value)
+            is_lightning = "lightning" in str(composed.get(key.rpartition(".")[0] + "._target_"))
+            name, value = lightning.translated(name, value) if is_lightning else (name, value)
             yield Option(name, value, facts.flag(flag, style="equals"))

@@ -1,4 +1,4 @@
-"""Megatron-LM. Its switches take no value, and several hold only beside others."""
+"""Options of Megatron-LM. Its switches take no value, and several work only beside others."""
 
 import math
 from collections.abc import Iterator
@@ -9,16 +9,33 @@ from outpace.job import flags
 from outpace.job.facts import Facts, Option
 from outpace.job.stacks import parsers, written
 
-_SPLITS = ("--tensor-model-parallel-size", "--pipeline-model-parallel-size", "--context-parallel-size")
-# Each switch, with the count that must be above 1 for it to mean anything.
+_SPLITS = (
+    "--tensor-model-parallel-size",
+    "--pipeline-model-parallel-size",
+    "--context-parallel-size",
+)
+# Each switch, with the flag (if any) whose count must be above 1 for the switch to have an effect.
 _SWITCHES = {
-    **dict.fromkeys(("--use-distributed-optimizer", "--overlap-grad-reduce", "--cross-entropy-loss-fusion"), ""),
-    **dict.fromkeys(("--no-rope-fusion", "--no-masked-softmax-fusion", "--no-bias-dropout-fusion"), ""),
-    **dict.fromkeys(("--no-gradient-accumulation-fusion", "--recompute-activations", "--overlap-param-gather"), ""),
-    **dict.fromkeys(("--moe-grouped-gemm", "--moe-permute-fusion", "--moe-router-fusion"), "--num-experts"),
-    **dict.fromkeys(("--sequence-parallel", "--tp-comm-overlap"), _SPLITS[0]),
+    "--use-distributed-optimizer": "",
+    "--overlap-grad-reduce": "",
+    "--cross-entropy-loss-fusion": "",
+    "--no-rope-fusion": "",
+    "--no-masked-softmax-fusion": "",
+    "--no-bias-dropout-fusion": "",
+    "--no-gradient-accumulation-fusion": "",
+    "--recompute-activations": "",
+    "--overlap-param-gather": "",
+    "--moe-grouped-gemm": "--num-experts",
+    "--moe-permute-fusion": "--num-experts",
+    "--moe-router-fusion": "--num-experts",
+    "--sequence-parallel": _SPLITS[0],
+    "--tp-comm-overlap": _SPLITS[0],
 }
-_NOT_WITH_FSDP2 = ("--use-distributed-optimizer", "--overlap-param-gather", "--no-gradient-accumulation-fusion")
+_NOT_WITH_FSDP2 = (
+    "--use-distributed-optimizer",
+    "--overlap-param-gather",
+    "--no-gradient-accumulation-fusion",
+)
 _ONLY_WITH = {
     "--overlap-param-gather": {"overlap_grad_reduce": True, "use_distributed_optimizer": True},
     "--tp-comm-overlap": {"sequence_parallel": True},
@@ -33,14 +50,22 @@ def options(facts: Facts) -> Iterator[Option]:
         value = written.literal(flags.value_of(words, flag) or "")
         return value if type(value) is int else 0
 
-    if not (number("--micro-batch-size") and any(flag in words for flag in ("--global-batch-size", "--train-iters"))):
+    if not (
+        number("--micro-batch-size")
+        and any(flag in words for flag in ("--global-batch-size", "--train-iters"))
+    ):
         return
     splits = [number(flag) for flag in _SPLITS]
     if "megatron" in facts.description.frameworks or not facts.description.samples:
         size = number("--micro-batch-size")
-        tries = [size * n for n in larger_by(size, number("--global-batch-size"), facts.description.ranks, splits)]
+        factors = larger_by(size, number("--global-batch-size"), facts.description.ranks, splits)
+        tries = [size * factor for factor in factors]
         yield Option(
-            "micro_batch_size", size, facts.flag("--micro-batch-size"), tries=[*tries], mechanism="micro_batch"
+            "micro_batch_size",
+            size,
+            facts.flag("--micro-batch-size"),
+            tries=[*tries],
+            mechanism="micro_batch",
         )
     for flag, count in _SWITCHES.items():
         passed = facts.flag(flag, style="switch", when=_ONLY_WITH.get(flag, {}))
@@ -49,13 +74,26 @@ def options(facts: Facts) -> Iterator[Option]:
         yield Option(plain_name(flag), flag in words, passed if applies else {})
     if granularity := flags.value_of(words, "--recompute-granularity"):
         drops = ["--recompute-method", "--recompute-num-layers", "--distribute-saved-activations"]
-        passed = facts.flag("--recompute-granularity", absent="none", drops=[flag for flag in drops if flag in words])
+        passed = facts.flag(
+            "--recompute-granularity",
+            absent="none",
+            drops=[flag for flag in drops if flag in words],
+        )
         yield Option("recompute_granularity", granularity, passed)
-    if "megatron" in facts.description.frameworks:  # of its hundreds of options, only those that the user gives
-        yield from (Option(o.name, None, {}) for o in parsers.options(facts) if not facts.gives(o.passed["flag"]))
+    if "megatron" in facts.description.frameworks:
+        # It has hundreds of options. Rule out those that the user does not give.
+        yield from (
+            Option(o.name, None, {})
+            for o in parsers.options(facts)
+            if not facts.gives(o.passed["flag"])
+        )
 
 
 def larger_by(micro_batch: int, global_batch: int, ranks: int, splits: list[Any]) -> list[int]:
-    """The factors by which a micro-batch can grow inside a fixed global batch."""
+    """Return the factors by which a micro-batch can grow inside a fixed global batch."""
     copies = max(1, ranks // math.prod(split or 1 for split in splits))
-    return [factor for factor in (2, 4) if global_batch > 0 and global_batch % (micro_batch * factor * copies) == 0]
+    return [
+        factor
+        for factor in (2, 4)
+        if global_batch > 0 and global_batch % (micro_batch * factor * copies) == 0
+    ]

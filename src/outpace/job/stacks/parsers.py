@@ -1,4 +1,4 @@
-"""Scripts that use argparse, or anything built on it."""
+"""Options of scripts that use argparse, or anything built on it."""
 
 from collections.abc import Iterator
 
@@ -11,25 +11,28 @@ def options(facts: Facts) -> Iterator[Option]:
 
 
 def given_options(facts: Facts) -> Iterator[Option]:
-    """Those on the command line, which overrides a config file."""
+    """Return the options that are given on the command line, which overrides a config file."""
     return (option for option in options(facts) if facts.gives(option.passed["flag"]))
 
 
 def _one_for_each_name(facts: Facts) -> Iterator[ParserOption]:
-    """`--x` and `--no-x` may be two options that store to one name."""
+    """Return one option for each destination, merging `--x` and `--no-x` where they are two."""
     by_name: dict[str, ParserOption] = {}
     for found in facts.description.options:
         first = by_name.setdefault(found.name, found)
         if not (first is found or first.takes_value or found.takes_value):
             on, off = (first, found) if found.sets is False else (found, first)
-            by_name[found.name] = on.model_copy(update={"flags": [on.flags[-1], off.flags[-1]], "sets": None})
+            by_name[found.name] = on.model_copy(
+                update={"flags": [on.flags[-1], off.flags[-1]], "sets": None}
+            )
     return iter(by_name.values())
 
 
 def as_option(facts: Facts, found: ParserOption) -> Option:
     longest = max(found.flags, key=len)
     flag = next((flag for flag in found.flags if facts.gives(flag)), longest)
-    if found.takes_value and found.value is None and isinstance(found.sets, str):  # `--compile [BACKEND]`
+    if found.takes_value and found.value is None and isinstance(found.sets, str):
+        # The value is optional, as in `--compile [BACKEND]`.
         return Option(plain_name(found.name), False, facts.flag(flag, style="switch"))
     if found.takes_value:
         return Option(plain_name(found.name), found.value, facts.flag(flag), found.choices)

@@ -1,4 +1,7 @@
-"""Hugging Face Trainer and TRL. Their names change between versions, so the running Trainer is asked."""
+"""Options of the Hugging Face Trainer and TRL.
+
+Their names change between versions, so they are read from the running Trainer.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,12 +15,16 @@ _ALWAYS_PRESENT = {"per_device_train_batch_size", "learning_rate", "output_dir"}
 def options(facts: Facts) -> Iterator[Option]:
     arguments = dict(facts.description.trainer)
     parsed = {option.name: option for option in parsers.options(facts)}
-    config = next((name for name, keys in facts.configs.items() if _ALWAYS_PRESENT & set(keys)), None)
+    config = next(
+        (name for name, keys in facts.configs.items() if _ALWAYS_PRESENT & set(keys)), None
+    )
     written = facts.configs[config] if config else {}
     if "activation_checkpointing" in arguments:
         # Newer versions keep the old name as an alias. Only the one that the user wrote may change.
         old = "gradient_checkpointing" in written or facts.gives("--gradient_checkpointing")
-        current = arguments.pop("activation_checkpointing") or arguments.pop("gradient_checkpointing", None)
+        current = arguments.pop("activation_checkpointing") or arguments.pop(
+            "gradient_checkpointing", None
+        )
         arguments["gradient_checkpointing" if old else "activation_checkpointing"] = bool(current)
         yield Option("activation_checkpointing" if old else "gradient_checkpointing", None, {})
     for name, value in arguments.items():

@@ -1,4 +1,7 @@
-"""Any other parser, and jobs that cannot run here: the options that the command itself spells out."""
+"""The options that the command itself spells out.
+
+This covers any other parser, and jobs that cannot run here.
+"""
 
 import re
 from collections.abc import Iterator
@@ -24,6 +27,7 @@ def options(facts: Facts) -> Iterator[Option]:
 
 
 def literal(text: str) -> Any:
+    """Return a command-line value as a boolean or an integer if it is one, and else unchanged."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else text

@@ -1,5 +1,6 @@
 """Shell scripts: the programs that one starts, with their arguments and variables."""
 
+import itertools
 import re
 import shutil
 from dataclasses import replace
@@ -7,6 +8,7 @@ from pathlib import PurePath
 
 from tree_sitter import Node
 
+from outpace.job import bash_syntax
 from outpace.job.wrappers.expansion import Scope, Script
 from outpace.job.wrappers.traced import Call, Sources, Span, Text, Word, joined, made, span_of
 
@@ -45,7 +47,7 @@ def run(text: Text, call: Call, sources: Sources, arguments: list[Word]) -> list
 
 
 def _after(call: Call, index: int) -> list[Word]:
-    """Return the words after the one at `index`, with the ends of calls among them."""
+    """Return the words after the one at `index`, with the end markers among them."""
     return Scope({}, list(call.words)).reach(index + 1)
 
 
@@ -56,7 +58,9 @@ class _Shell:
         self.calls: list[Call] = []
         self._call = call
         self._sources = sources
-        self._scope = Scope({name: [Word(value)] for name, value in call.variables.items()}, arguments)
+        self._scope = Scope(
+            {name: [Word(value)] for name, value in call.variables.items()}, arguments
+        )
         self._exported = set(call.variables)
         self._exports_all = False
         self._functions: dict[str, tuple[Script, Node]] = {}
@@ -81,8 +85,11 @@ class _Shell:
         elif node.type in ("declaration_command", "unset_command"):
             self._declare(script, node)
         elif node.type == "function_definition":
-            self._functions[script.spelling(node.child_by_field_name("name"))] = script, node.children[-1]
-        elif node.type == "while_statement" and re.search(r"\b(shift|getopts)\b", script.spelling(node)):
+            name = script.spelling(node.child_by_field_name("name"))
+            self._functions[name] = (script, node.children[-1])
+        elif node.type == "while_statement" and re.search(
+            r"\b(shift|getopts)\b", script.spelling(node)
+        ):
             self._read_options(script, node)
         else:
             if node.type == "for_statement" and (first := node.child_by_field_name("value")):
@@ -105,7 +112,8 @@ class _Shell:
             new = [word for element in elements for word in script.words(element, self._scope)]
             new = [*(old or []), *new] if appends else new
         else:
-            new = [Word(joined(old or []) * appends + script.value(value, self._scope))]
+            kept: Text = joined(old or []) if appends else ()
+            new = [Word(kept + script.value(value, self._scope))]
         if not (self._branches and old and self._sources.keeps(joined(old))):
             self._scope.variables[name] = new
         if self._exports_all:
@@ -124,21 +132,15 @@ class _Shell:
 
     def _command(self, script: Script, node: Node) -> None:
         scope = self._scope
-        nodes = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
-        # In `> log --a 1`, the parser takes all three words for the destination.
-        holder = node
-        while holder.parent and holder.parent.type in ("list", "pipeline") and not holder.next_named_sibling:
-            holder = holder.parent
-        holder = holder.parent if holder.parent and holder.parent.type == "redirected_statement" else holder
-        redirects = [child for child in holder.named_children if child.type == "file_redirect"]
-        nodes += [word for redirect in redirects for word in redirect.children_by_field_name("destination")[1:]]
+        nodes = bash_syntax.words_of(node)
         words = [word for child in nodes for word in script.words(child, scope)]
         call = replace(self._call, words=tuple(words), launchers=())
         if not call.given:
             return
         program, *arguments = call.plain
         if program in self._functions:
-            outer, scope.arguments = scope.arguments, words[1:]
+            outer = scope.arguments
+            scope.arguments = words[1:]
             self._visit(*self._functions[program])
             scope.arguments = outer
         elif program in ("source", ".") and arguments:
@@ -148,21 +150,33 @@ class _Shell:
         elif program == "eval":
             self.run(joined(words[1:]))
         elif program in ("cd", "pushd") and arguments:
-            known = arguments[0].rpartition("$")[2].lstrip("/") if "$" in arguments[0] else arguments[0]
-            folders = dict.fromkeys([*(folder / known for folder in call.folders[:4]), *call.folders])
+            known = (
+                arguments[0].rpartition("$")[2].lstrip("/") if "$" in arguments[0] else arguments[0]
+            )
+            folders = dict.fromkeys(
+                [*(folder / known for folder in call.folders[:4]), *call.folders]
+            )
             self._call = replace(self._call, folders=tuple(folders))
         elif program == "shift":
-            scope.arguments = scope.reach(int(arguments[0]) if "".join(arguments).isdecimal() else 1)
+            count = int(arguments[0]) if "".join(arguments).isdecimal() else 1
+            scope.arguments = scope.reach(count)
         elif program == "set":
-            self._exports_all = "-a" in arguments or (self._exports_all and "+a" not in arguments)
+            for option in itertools.takewhile(lambda word: word != "--", arguments):
+                if re.fullmatch(r"[-+][a-zA-Z]*a[a-zA-Z]*", option):
+                    self._exports_all = option.startswith("-")
             scope.arguments = words[2:] if arguments[:1] == ["--"] else scope.arguments
         else:
             end = script.ended(Word((), is_end=True), nodes[-1])
             site = span_of(script.raw(node)[:1]) or Span(call.site.file, 0, 0)
-            self.calls.append(replace(call, words=(*words, end), variables=self._environment(script, node), site=site))
+            variables = self._environment(script, node)
+            self.calls.append(replace(call, words=(*words, end), variables=variables, site=site))
 
     def _environment(self, script: Script, command: Node) -> dict[str, Text]:
-        found = {name: joined(words) for name, words in self._scope.variables.items() if name in self._exported}
+        found = {
+            name: joined(words)
+            for name, words in self._scope.variables.items()
+            if name in self._exported
+        }
         for child in command.named_children:
             if child.type == "variable_assignment":
                 value = script.value(child.child_by_field_name("value"), self._scope)
@@ -170,28 +184,41 @@ class _Shell:
         return found
 
     def _read_options(self, script: Script, loop: Node) -> None:
-        """Follow `while ...; do case $1 in --size) SIZE=$2; shift 2;; ...`, and the same with getopts."""
+        """Follow a loop that parses the script's options, with `shift` or with getopts.
+
+        An example is `while ...; do case $1 in --size) SIZE=$2; shift 2;; ...`.
+        """
         scope = self._scope
         left = list(scope.arguments)
-        dash = "-" * ("getopts" in script.spelling(loop))
+        dash = "-" if "getopts" in script.spelling(loop) else ""
         for item in _case_items(loop):
-            patterns = [dash + script.spelling(p).strip("\"'") for p in item.children_by_field_name("value")]
+            patterns = [
+                dash + script.spelling(p).strip("\"'") for p in item.children_by_field_name("value")
+            ]
             names = {pattern.partition("=")[0] for pattern in patterns if pattern.startswith("-")}
             self._call = replace(self._call, options=self._call.options | names)
             joins = any("=" in pattern for pattern in patterns)
-            found = (i for i, w in enumerate(left) if w.plain.partition("=")[0] in names and ("=" in w.plain) == joins)
+            found = (
+                i
+                for i, w in enumerate(left)
+                if w.plain.partition("=")[0] in names and ("=" in w.plain) == joins
+            )
             if (index := next(found, None)) is not None:
-                count = 2 if re.search(r"\$\{?(2|OPTARG)|shift\b[^$]*\$\{?1", script.spelling(item)) else 1
+                body = script.spelling(item)
+                count = 2 if re.search(r"\$\{?(2|OPTARG)|shift\b[^$]*\$\{?1", body) else 1
                 scope.arguments = left[index : index + count]
                 scope.variables["OPTARG"] = scope.arguments[1:] or [Word(made(""))]
                 del left[index : index + count]
                 self._visit(script, item)
             elif patterns == ["*"]:
-                scope.arguments, scope.first_is_rest = list(left), True
+                scope.arguments = list(left)
+                scope.first_is_rest = True
                 self._visit(script, item)
                 scope.first_is_rest = False
         scope.arguments = left if re.search(r"\bbreak\b", script.spelling(loop)) else []
 
 
 def _case_items(node: Node) -> list[Node]:
-    return [node] if node.type == "case_item" else [item for c in node.named_children for item in _case_items(c)]
+    if node.type == "case_item":
+        return [node]
+    return [item for child in node.named_children for item in _case_items(child)]

@@ -1,16 +1,23 @@
 """Expands the words of a shell script as bash would, as far as that needs nothing to be run."""
 
 import operator
-import re
 from dataclasses import dataclass, field, replace
 
-import tree_sitter
-import tree_sitter_bash
 from tree_sitter import Node
 
-from outpace.job.wrappers.traced import UNKNOWN, Char, Text, Word, joined, made, plain, span_of, used_at
+from outpace.job import bash_syntax
+from outpace.job.wrappers.traced import (
+    UNKNOWN,
+    Char,
+    Text,
+    Word,
+    joined,
+    made,
+    plain,
+    span_of,
+    used_at,
+)
 
-_BASH = tree_sitter.Language(tree_sitter_bash.language())
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 _BREAK = ""
 """The letter of unquoted white space, which ends a word."""
@@ -20,20 +27,27 @@ _Parts = list[Char | Word]
 
 @dataclass
 class Scope:
+    """The variables and positional arguments that a script has at some point."""
+
     variables: dict[str, list[Word]]
-    """A variable that is no array is one word."""
+    """The words of each variable. A variable that is not an array has one."""
     arguments: list[Word] = field(default_factory=list)
     first_is_rest: bool = False
-    """In a loop over the arguments, `$1` is each of those that are left."""
+    """Whether `$1` stands for all the remaining arguments, as in a loop over them."""
 
     def argument(self, number: int) -> list[Word]:
+        """Return the words that `$number` expands to."""
         if number == 1 and self.first_is_rest:
             return self.arguments
         self.reach(number)
         return [word for word in self.arguments if not word.is_end][number - 1 : number]
 
     def reach(self, count: int) -> list[Word]:
-        """Return the arguments after the first `count`. A word that was added would fill a missing one of those."""
+        """Return the arguments after the first `count`.
+
+        If there are fewer than `count`, the end markers are dropped: a word that was added to the
+        call would fill one of the missing arguments.
+        """
         indexes = [index for index, word in enumerate(self.arguments) if not word.is_end]
         if count > len(indexes):
             self.arguments = [self.arguments[index] for index in indexes]
@@ -42,13 +56,13 @@ class Scope:
 
 
 class Script:
+    """A parsed shell script, whose nodes expand to text that keeps its locations."""
+
     def __init__(self, text: Text) -> None:
         self._text = text
-        # One byte for each character, so that the parser's offsets are the text's.
-        letters = (c.letter if c.letter.isascii() and c.letter != UNKNOWN else "x" for c in text)
-        # The parser does not see the end of a comment in backticks, which is how one goes between arguments.
-        source = re.sub(r"`#[^`\n]*`|\r", lambda found: " " * len(found[0]), "".join(letters))
-        self.root = tree_sitter.Parser(_BASH).parse(source.encode()).root_node
+        self.root = bash_syntax.parse(
+            "x" if char.letter == UNKNOWN else char.letter for char in text
+        )
 
     def raw(self, node: Node) -> Text:
         return self._text[node.start_byte : node.end_byte]
@@ -57,6 +71,7 @@ class Script:
         return plain(self.raw(node)) if node else ""
 
     def words(self, node: Node, scope: Scope) -> list[Word]:
+        """Return the words that a node expands to."""
         found: list[Word] = []
         letters: list[Char] = []
         for part in self._parts(node, scope, quoted=False):
@@ -65,15 +80,19 @@ class Script:
                 continue
             if letters:
                 spaces = part.spans[:1] if isinstance(part, Char) else ()
-                found.append(Word(tuple(letters), tuple(span._replace(end=span.start) for span in spaces)))
+                found.append(
+                    Word(tuple(letters), tuple(span._replace(end=span.start) for span in spaces))
+                )
                 letters = []
             if isinstance(part, Word):
                 found.append(part)
-        if letters or (not found and node.type in ("string", "raw_string") and "@" not in self.spelling(node)):
+        is_quoted = node.type in ("string", "raw_string")
+        if letters or (not found and is_quoted and "@" not in self.spelling(node)):
             found.append(self.ended(Word(tuple(letters)), node))
         return found
 
     def ended(self, word: Word, node: Node) -> Word:
+        """Return `word` marked so that further words may be written after `node`."""
         return replace(word, ends=self._text[node.end_byte - 1].spans[::-1])
 
     def value(self, node: Node | None, scope: Scope) -> Text:
@@ -99,10 +118,12 @@ class Script:
 
     def _string(self, node: Node, scope: Scope) -> _Parts:
         inner = [child for child in node.named_children if child.type != "string_content"]
-        position, found = node.start_byte + 1, []
+        position = node.start_byte + 1
+        found = []
         for child in inner:
             # The parser counts leading white space as a part of an expansion.
-            start = child.start_byte + len(self.spelling(child)) - len(self.spelling(child).lstrip())
+            spelling = self.spelling(child)
+            start = child.start_byte + len(spelling) - len(spelling.lstrip())
             found += _unescaped(self._text[position:start], '"\\$`')
             is_whole = (start, child.end_byte) == (node.start_byte + 1, node.end_byte - 1)
             if child.type in ("simple_expansion", "expansion"):
@@ -119,8 +140,16 @@ class Script:
         if name in ("@", "*") and how in ("", ":"):
             first = self.spelling(rest[0]) if rest else "1"
             return [*scope.reach(max(int(first) - 1, 0))] if first.isdigit() else self._unknown(use)
-        words = scope.argument(int(name)) if name.isdigit() and name != "0" else scope.variables.get(name)
-        if words is not None and not how and (index in ("@", "*") or (name == "1" and scope.first_is_rest)):
+        words = (
+            scope.argument(int(name))
+            if name.isdigit() and name != "0"
+            else scope.variables.get(name)
+        )
+        if (
+            words is not None
+            and not how
+            and (index in ("@", "*") or (name == "1" and scope.first_is_rest))
+        ):
             return [*words]
         value = None if words is None or index not in ("", "@", "*") else joined(words)
         other = tuple(char for child in rest for char in self.value(child, scope))
@@ -134,17 +163,33 @@ class Script:
             value = value[plain(value).find("=") + 1 :]
         elif how not in ("", ":?", "?"):
             value = None
-        return self._unknown(use) if value is None else [*used_at(value, span_of(self._trimmed(use)))]
+        return (
+            self._unknown(use) if value is None else [*used_at(value, span_of(self._trimmed(use)))]
+        )
 
     def _number(self, node: Node, scope: Scope) -> int | None:
+        """Return the value of an arithmetic expression, or None if it cannot be worked out."""
         if node.type == "binary_expression":
-            left, right = (self._number(side, scope) for side in (node.children[0], node.children[-1]))
+            left, right = (
+                self._number(side, scope) for side in (node.children[0], node.children[-1])
+            )
             operation = _OPERATORS.get(self.spelling(node.child_by_field_name("operator")))
-            return int(operation(left, right)) if operation and left is not None and right else None
-        if node.type in ("arithmetic_expansion", "parenthesized_expression") and node.named_children:
+            if operation is None or left is None or right is None:
+                return None
+            return (
+                None
+                if operation is operator.floordiv and not right
+                else int(operation(left, right))
+            )
+        if (
+            node.type in ("arithmetic_expansion", "parenthesized_expression")
+            and node.named_children
+        ):
             return self._number(node.named_children[0], scope)
-        named = node.type == "variable_name"
-        digits = plain(joined(scope.variables.get(self.spelling(node), [])) if named else self.value(node, scope))
+        if node.type == "variable_name":
+            digits = plain(joined(scope.variables.get(self.spelling(node), [])))
+        else:
+            digits = plain(self.value(node, scope))
         return int(digits) if digits.isdecimal() and len(digits) < 19 else None
 
     def _unknown(self, node: Node) -> _Parts:
@@ -155,7 +200,10 @@ class Script:
 
 
 def _split(parts: _Parts) -> _Parts:
-    return [p._replace(letter=_BREAK) if isinstance(p, Char) and p.letter.isspace() else p for p in parts]
+    return [
+        p._replace(letter=_BREAK) if isinstance(p, Char) and p.letter.isspace() else p
+        for p in parts
+    ]
 
 
 def _as_text(parts: _Parts) -> Text:
@@ -164,12 +212,17 @@ def _as_text(parts: _Parts) -> Text:
         if isinstance(part, Char):
             found.append(part)
         elif not part.is_end:
-            found += [*made(" " * isinstance(before, Word)), *part.text]
+            if isinstance(before, Word):
+                found += made(" ")
+            found += part.text
     return tuple(found)
 
 
 def _unescaped(text: Text, escapable: str | None) -> _Parts:
-    """Drop the backslashes that come before a line's end, or before one of `escapable`. None stands for any."""
+    """Drop escaped line ends, and the backslash before each character of `escapable`.
+
+    With None, any character can be escaped.
+    """
     found: _Parts = []
     characters = iter(text)
     for char in characters:
@@ -177,5 +230,6 @@ def _unescaped(text: Text, escapable: str | None) -> _Parts:
         if following is None:
             found.append(char)
         elif following.letter != "\n":
-            found += [following] if escapable is None or following.letter in escapable else [char, following]
+            is_escape = escapable is None or following.letter in escapable
+            found += [following] if is_escape else [char, following]
     return found

@@ -1,4 +1,7 @@
-"""Makefiles: what the recipes of a target start. Functions such as `$(shell ...)` give unknown text."""
+"""Makefiles: the programs that the recipes of a target start.
+
+Functions such as `$(shell ...)` give unknown text.
+"""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -7,11 +10,23 @@ from pathlib import PurePath
 
 from outpace.job.command import ASSIGNMENT
 from outpace.job.wrappers import bash
-from outpace.job.wrappers.traced import UNKNOWN, Call, Sources, Text, assignment, made, plain, span_of, used_at
+from outpace.job.wrappers.traced import (
+    UNKNOWN,
+    Call,
+    Sources,
+    Text,
+    assignment,
+    made,
+    plain,
+    span_of,
+    used_at,
+)
 
 _NAMES = ("GNUmakefile", "makefile", "Makefile")
 _LINE = re.compile(r"(?:\\\r?\n|[^\r\n])+")
-_VARIABLE = re.compile(r"\s*((?:(?:export|override)\s+)*)([\w.-]+)\s*(\?=|\+=|:{0,3}=|!=)[ \t]*(.*?)\s*(?:#.*)?", re.S)
+_VARIABLE = re.compile(
+    r"\s*((?:(?:export|override)\s+)*)([\w.-]+)\s*(\?=|\+=|:{0,3}=|!=)[ \t]*(.*?)\s*(?:#.*)?", re.S
+)
 _RULE = re.compile(r"([^\s:=#][^:=#]*)::?(?!=)\s*(.*)", re.S)
 _REFERENCE = re.compile(r"\$(?:\$|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|\{[^{}]*\}|.)")
 _END_OF_DEFINITION = re.compile(r"^\s*endef\b", re.MULTILINE)
@@ -31,6 +46,7 @@ def is_make(words: list[str]) -> bool:
 
 
 def calls(call: Call, sources: Sources) -> list[Call] | None:
+    """Return the calls that `make` starts for its goals, or None if the call is not make."""
     if not is_make(call.plain):
         return None
     given: dict[str, Text] = {}
@@ -85,12 +101,17 @@ class _Makefile:
         position = 0
         while found := _LINE.search(letters, position):
             position = found.end()
-            line = text[found.start() + found[0].startswith("\ufeff") : found.end()]
+            bom_length = 1 if found[0].startswith("\ufeff") else 0
+            line = text[found.start() + bom_length : found.end()]
             keyword, *rest = plain(line).partition("#")[0].split() or [""]
             if found[0].startswith("\t") and current:
                 for rule in current:
                     rule.recipe.append(line)
-            elif keyword == "define" and rest and (end := _END_OF_DEFINITION.search(letters, position)):
+            elif (
+                keyword == "define"
+                and rest
+                and (end := _END_OF_DEFINITION.search(letters, position))
+            ):
                 self._variables[rest[0]] = text[position : end.start()]
                 position = end.end()
             elif _VARIABLE.fullmatch(plain(line)):
@@ -101,7 +122,8 @@ class _Makefile:
                 self._exported.update(rest)
                 self._exports_all |= not rest
             elif keyword in ("include", "-include", "sinclude"):
-                for other in filter(None, (self._sources.find(path, self._call.folders) for path in rest)):
+                included = (self._sources.find(path, self._call.folders) for path in rest)
+                for other in filter(None, included):
                     if self._call.files.count(other) < 3:
                         self.read(other)
             elif rule_line := _RULE.fullmatch(plain(line)):
@@ -111,7 +133,11 @@ class _Makefile:
         return self._expanded(self._variables.get(name, ()), depth + 1)
 
     def calls(self, target: str) -> list[Call]:
-        patterns = (name for name in self.rules if "%" in name and fnmatchcase(target, name.replace("%", "?*")))
+        patterns = (
+            name
+            for name in self.rules
+            if "%" in name and fnmatchcase(target, name.replace("%", "?*"))
+        )
         rule = self.rules.get(target if target in self.rules else next(patterns, ""))
         if rule is None or target in self._made:
             return []
@@ -121,16 +147,26 @@ class _Makefile:
             self._assign(line)
         found = [call for name in rule.prerequisites for call in self.calls(name)]
         names = self._variables if rule.recipe else ()
-        variables = {name: self.value(name) for name in names if self._exports_all or name in self._exported}
-        call = replace(self._call, variables=variables, options=self._call.options | {*self._variables})
+        variables = {
+            name: self.value(name) for name in names if self._exports_all or name in self._exported
+        }
+        call = replace(
+            self._call, variables=variables, options=self._call.options | {*self._variables}
+        )
         lines = [_without_prefixes(self._expanded(line, 0)) for line in rule.recipe]
-        for script in [tuple(c for line in lines for c in line + made("\n"))] if ".ONESHELL" in self.rules else lines:
+        scripts = lines
+        if ".ONESHELL" in self.rules:
+            scripts = [tuple(char for line in lines for char in line + made("\n"))]
+        for script in scripts:
             found += bash.run(script, call, self._sources, [])
         self._variables = outer
         return found
 
     def _add_rules(self, targets: Text, rest: Text) -> list[_Rule]:
-        rules = [self.rules.setdefault(name, _Rule()) for name in plain(self._expanded(targets, 0)).split()]
+        rules = [
+            self.rules.setdefault(name, _Rule())
+            for name in plain(self._expanded(targets, 0)).split()
+        ]
         needed, semicolon, _ = plain(rest).partition("#")[0].partition(";")
         for rule in rules:
             if _VARIABLE.fullmatch(plain(rest)):
@@ -143,12 +179,19 @@ class _Makefile:
     def _assign(self, line: Text) -> None:
         found = _VARIABLE.fullmatch(plain(line))
         assert found is not None
-        modifiers, name, how = found[1], found[2], found[3]
-        value, old = line[found.start(4) : found.end(4)], self._variables.get(name)
+        modifiers = found[1]
+        name = found[2]
+        how = found[3]
+        value = line[found.start(4) : found.end(4)]
+        old = self._variables.get(name)
         if "export" in modifiers:
             self._exported.add(name)
         is_fixed = name in self._given and "override" not in modifiers
-        if is_fixed or (how == "?=" and old is not None) or (self._branches and self._sources.keeps(old)):
+        if (
+            is_fixed
+            or (how == "?=" and old is not None)
+            or (self._branches and self._sources.keeps(old))
+        ):
             return
         if how == "!=":
             value = made(UNKNOWN, span_of(value))
@@ -161,10 +204,15 @@ class _Makefile:
         found: Text = ()
         position = 0
         for reference in _REFERENCE.finditer(letters):
-            raw, name = text[reference.start() : reference.end()], reference[0][1:].strip("(){}")
+            raw = text[reference.start() : reference.end()]
+            name = reference[0][1:].strip("(){}")
             if name == "$":
                 value = raw[:1]
-            elif re.fullmatch(r"[\w.-]+", name) and depth < _MOST_DEPTH and len(found) < len(text) + 10_000:
+            elif (
+                re.fullmatch(r"[\w.-]+", name)
+                and depth < _MOST_DEPTH
+                and len(found) < len(text) + 10_000
+            ):
                 value = used_at(self.value(name, depth), span_of(raw))
             else:
                 value = made(UNKNOWN, span_of(raw))

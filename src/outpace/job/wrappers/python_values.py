@@ -1,4 +1,4 @@
-"""Evaluates the expressions from which a Python script builds a command, as far as they are literal."""
+"""Evaluates the expressions from which a Python script builds a command, where they are literal."""
 
 import ast
 import itertools
@@ -6,17 +6,42 @@ import re
 from collections.abc import Iterator
 
 from outpace.job.patch import lines_of
-from outpace.job.wrappers.traced import UNKNOWN, Char, Span, Text, Word, aligned, joined, made, plain, used_at
+from outpace.job.wrappers.traced import (
+    UNKNOWN,
+    Char,
+    Span,
+    Text,
+    Word,
+    aligned,
+    joined,
+    made,
+    plain,
+    used_at,
+)
 
 Value = Text | list[Word] | dict[str, "Value"]
 """A string or a number, a list of those, or a mapping. An object's attributes are a mapping too."""
 
-_CONVERSIONS = ("str", "int", "float", "list", "tuple", "Path", "quote", "fspath", "abspath", "realpath", "deepcopy")
+_CONVERSIONS = (
+    "str",
+    "int",
+    "float",
+    "list",
+    "tuple",
+    "Path",
+    "quote",
+    "fspath",
+    "abspath",
+    "realpath",
+    "deepcopy",
+)
 _SAME_METHODS = ("copy", "strip", "resolve", "absolute", "as_posix")
 
 
 class Evaluator:
-    def __init__(self, name: str, text: Text, arguments: list[Word], environment: dict[str, Value]) -> None:
+    def __init__(
+        self, name: str, text: Text, arguments: list[Word], environment: dict[str, Value]
+    ) -> None:
         self.names: dict[str, Value] = {
             "sys.argv": arguments,
             "sys.executable": made("python"),
@@ -35,9 +60,12 @@ class Evaluator:
         return Span(self._name, start, end)._replace(syntax=syntax)  # type: ignore[arg-type]
 
     def _offset(self, line: int, column: int) -> int:
-        """The parser counts columns in bytes, and not the byte order mark."""
+        """Return the character offset in the file of a line and column from the parser.
+
+        The parser counts columns in bytes, and does not count the byte order mark.
+        """
         text = self._lines[line - 1]
-        bom = text.startswith("\ufeff")
+        bom = 1 if text.startswith("\ufeff") else 0
         before = text[bom:].encode("utf-8", "replace")[:column].decode("utf-8", "replace")
         return self._offsets[line - 1] + bom + len(before)
 
@@ -82,14 +110,22 @@ class Evaluator:
             case ast.IfExp():
                 return self.value(node.body) or self.value(node.orelse)
             case ast.ListComp(generators=[loop]):
-                return [word for _ in self.each(loop.target, loop.iter) for word in self.words([node.elt])]
+                return [
+                    word
+                    for _ in self.each(loop.target, loop.iter)
+                    for word in self.words([node.elt])
+                ]
             case ast.Call():
                 return self._call(node)
         return self._unknown(node)
 
     def combined(self, left: Value, how: ast.operator, right: Value, node: ast.expr) -> Value:
+        """Return the result of a binary operator, or unknown text if it cannot be worked out."""
         if isinstance(left, list) or isinstance(right, list):
-            sides = [side if isinstance(side, list) else [Word(self._unknown(node))] for side in (left, right)]
+            sides = [
+                side if isinstance(side, list) else [Word(self._unknown(node))]
+                for side in (left, right)
+            ]
             return sides[0] + sides[1]
         if isinstance(left, dict) and isinstance(right, dict):
             return left | right
@@ -98,16 +134,20 @@ class Evaluator:
             if are_numbers and isinstance(how, ast.FloorDiv) and int(plain(right)):
                 return made(str(int(plain(left)) // int(plain(right))), self.span(node))
             if not are_numbers and isinstance(how, ast.Add | ast.Div):  # strings, or paths
-                return left + made("/" * isinstance(how, ast.Div)) + right
+                separator: Text = made("/") if isinstance(how, ast.Div) else ()
+                return left + separator + right
         return self._unknown(node)
 
     def each(self, target: ast.expr, source: ast.expr) -> Iterator[None]:
-        """Bind a loop's names to each entry of a mapping, or else to the first element of a list."""
+        """Bind a loop's names to each entry of a mapping, or else to a list's first element."""
         is_items = isinstance(source, ast.Call) and getattr(source.func, "attr", "") == "items"
         mapping = self.value(source.func.value) if is_items else None  # type: ignore[attr-defined]
         if isinstance(mapping, dict) and isinstance(target, ast.Tuple) and len(target.elts) == 2:
             for key, value in list(mapping.items()):
-                self.names |= {ast.unparse(target.elts[0]): made(key), ast.unparse(target.elts[1]): value}
+                self.names |= {
+                    ast.unparse(target.elts[0]): made(key),
+                    ast.unparse(target.elts[1]): value,
+                }
                 yield None
             return
         elements = self.value(source)
@@ -120,22 +160,29 @@ class Evaluator:
         owner = self.value(node.func.value) if isinstance(node.func, ast.Attribute) else None
         first = self.value(node.args[0]) if node.args else None
         if name == "getenv":
-            name, owner = "get", self.names["os.environ"]
+            name = "get"
+            owner = self.names["os.environ"]
         if name == "get" and isinstance(owner, dict) and isinstance(first, tuple):
             default = self.value(node.args[1]) if len(node.args) > 1 else self._unknown(node)
             return owner.get(plain(first), default)
         if name in ("dict", "vars"):
-            keys: list[ast.expr | None] = [ast.Constant(k.arg) if k.arg else None for k in node.keywords]
+            keys: list[ast.expr | None] = [
+                ast.Constant(k.arg) if k.arg else None for k in node.keywords
+            ]
             keywords = self._mapping(keys, [keyword.value for keyword in node.keywords])
             return (first if isinstance(first, dict) else {}) | keywords
         if name in _SAME_METHODS and owner is not None and first is None:
             return owner.copy() if isinstance(owner, dict | list) else owner
         if name in _CONVERSIONS and first is not None:
             return first
-        if name == "split" and isinstance(whole := first if "shlex" in ast.unparse(node.func) else owner, tuple):
-            return _split(whole)
+        if name == "split":
+            whole = first if "shlex" in ast.unparse(node.func) else owner
+            if isinstance(whole, tuple):
+                return _split(whole)
         if name == "join" and isinstance(first, list):
-            return joined(first, owner if isinstance(owner, tuple) and plain(owner) != "$" else made(" "))
+            return joined(
+                first, owner if isinstance(owner, tuple) and plain(owner) != "$" else made(" ")
+            )
         if name in ("join", "with_name") and node.args:
             return made(UNKNOWN + "/") + self.text(node.args[-1])
         if name == "format" and isinstance(owner, tuple):
@@ -161,7 +208,8 @@ class Evaluator:
         key = plain(self.text(lower)) if lower else "0"
         if isinstance(owner, list) and key.isdecimal():
             if isinstance(node.slice, ast.Slice):
-                return owner[int(key) :] if sum(not word.is_end for word in owner) >= int(key) else []
+                length = sum(not word.is_end for word in owner)
+                return owner[int(key) :] if length >= int(key) else []
             return owner[int(key)].text if int(key) < len(owner) else self._unknown(node)
         return self._entry(owner, key, node)
 
@@ -173,13 +221,18 @@ class Evaluator:
         for key, node in zip(keys, values, strict=True):
             value = self.value(node)
             if key is not None:
-                found[str(key.value) if isinstance(key, ast.Constant) else plain(self.text(key))] = value
+                name = str(key.value) if isinstance(key, ast.Constant) else plain(self.text(key))
+                found[name] = value
             elif isinstance(value, dict):
                 found |= value
         return found
 
     def _formatted(self, node: ast.JoinedStr) -> Text:
-        """Before Python 3.12 the parts of an f-string have no places of their own, so its braces are counted."""
+        """Return the text of an f-string.
+
+        Before Python 3.12 its parts have no positions of their own, so they are found by its
+        braces.
+        """
         raw = self._inside_quotes(node)
         found: Text = ()
         for part in node.values:
@@ -187,7 +240,10 @@ class Evaluator:
             if isinstance(part, ast.FormattedValue) and field:
                 braces = raw[field.start()].spans[0]._replace(end=raw[field.end() - 1].spans[0].end)
                 # What is written inside the braces can be replaced only with them.
-                value = [char._replace(spans=_outside(char, self.span(node))) for char in self.text(part.value)]
+                value = [
+                    char._replace(spans=_outside(char, self.span(node)))
+                    for char in self.text(part.value)
+                ]
                 found += used_at(tuple(value), braces)
                 raw = raw[field.end() :]
             elif isinstance(part, ast.Constant):
@@ -205,7 +261,12 @@ class Evaluator:
 
 
 def _outside(char: Char, whole: Span) -> tuple[Span, ...]:
-    return tuple(span for span in char.spans if span.file != whole.file or not whole.start <= span.start < whole.end)
+    """Return the character's spans that do not start inside `whole`."""
+    return tuple(
+        span
+        for span in char.spans
+        if span.file != whole.file or not whole.start <= span.start < whole.end
+    )
 
 
 def _split(text: Text) -> list[Word]:

@@ -1,4 +1,4 @@
-"""The ways from a command through its wrappers, and which of them ends at the job."""
+"""The routes from a command through its wrappers, and which of them ends at the job."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -7,20 +7,49 @@ from pathlib import PurePath
 
 from outpace.job import launchers, shell
 from outpace.job.wrappers import bash, make, python, tasks
-from outpace.job.wrappers.traced import COMMAND, Call, Sources, Word, assignment, made, own_environment, plain
+from outpace.job.wrappers.traced import (
+    COMMAND,
+    Call,
+    Sources,
+    Word,
+    assignment,
+    made,
+    own_environment,
+    plain,
+)
 
-WRAPPERS: tuple[Callable[[Call, Sources], list[Call] | None], ...] = (tasks.calls, make.calls, bash.calls, python.calls)
-"""Each returns what a call starts, or None if the call is not of its kind."""
+WRAPPERS: tuple[Callable[[Call, Sources], list[Call] | None], ...] = (
+    tasks.calls,
+    make.calls,
+    bash.calls,
+    python.calls,
+)
+"""Each returns the calls that a call starts, or None if the call is not of its kind."""
 
 _MOST_DEPTH = 8
 _MOST_CALLS = 2000
-_NO_JOBS = ("echo", "printf", "cp", "mv", "ls", "cat", "test", "chmod", "rm", "git", "pip", "grep", "sed", "which")
+_NO_JOBS = (
+    "echo",
+    "printf",
+    "cp",
+    "mv",
+    "ls",
+    "cat",
+    "test",
+    "chmod",
+    "rm",
+    "git",
+    "pip",
+    "grep",
+    "sed",
+    "which",
+)
 _DISTRIBUTED = re.compile(r"torchrun|torch\.distributed|accelerate|deepspeed|mpirun")
 
 
 @dataclass(frozen=True)
 class Route:
-    """Finds the same call again after an edit, which may add or remove calls of other programs."""
+    """Identifies a call again after an edit, which may add or remove calls of other programs."""
 
     files: tuple[str, ...]
     program: str
@@ -33,7 +62,7 @@ class Route:
         return cls(*identity, sum(_identity(call) == identity for call in calls[:index]))
 
     def among(self, calls: Sequence[Call]) -> Call:
-        """Return a call without words if an edit has broken the wrapper."""
+        """Return this route's call, or a call without words if an edit has broken the wrapper."""
         alike = [call for call in calls if _identity(call) == (self.files, self.program)]
         return alike[self.number] if self.number < len(alike) else Call((), {}, ())
 
@@ -43,7 +72,10 @@ def _identity(call: Call) -> tuple[tuple[str, ...], str]:
 
 
 def ends(sources: Sources) -> list[Call]:
-    """Return each call that starts nothing further. `sources.changed` holds the command, under COMMAND."""
+    """Return each call that the command leads to once its wrappers are followed.
+
+    `sources.changed` holds the command, under COMMAND.
+    """
     start = Call((), own_environment(), (sources.project,))
     found: list[Call] = []
     for call in bash.run(sources.traced(COMMAND), start, sources, []):
@@ -54,40 +86,61 @@ def ends(sources: Sources) -> list[Call]:
     return found
 
 
-def likeliest(calls: Sequence[Call], sources: Sources, editable: Collection[str] = ()) -> int | None:
-    """Return the index of the call that looks most like the job, for one that was not seen to run."""
+def likeliest(
+    calls: Sequence[Call], sources: Sources, editable: Collection[str] = ()
+) -> int | None:
+    """Return the index of the call that looks most like the job, without having seen it run."""
     files = [python.file_of(call, sources) for call in calls]
-    trainers = {name for name in files if name and re.search(r"\.backward\(|\.(train|fit)\(", sources.text(name))}
+    trainers = {
+        name
+        for name in files
+        if name and re.search(r"\.backward\(|\.(train|fit)\(", sources.text(name))
+    }
 
     def rank(index: int) -> tuple[bool, bool, bool, bool, int, int]:
-        call, file = calls[index], files[index]
+        call = calls[index]
+        file = files[index]
         starts_another = any(
-            file in other.files and _is_launch(other, name) for other, name in zip(calls, files, strict=True)
+            file in other.files and _is_launch(other, name)
+            for other, name in zip(calls, files, strict=True)
         )
         # A file that trains is the job, whatever else it starts.
         is_last = (file in trainers or not starts_another) and not trainers & set(call.files)
         forwards = sum(word.is_end for word in call.words) > 1
         return is_last, file in editable, file in trainers, forwards, len(call.given), index
 
-    return max((i for i, call in enumerate(calls) if _is_launch(call, files[i])), key=rank, default=None)
+    return max(
+        (i for i, call in enumerate(calls) if _is_launch(call, files[i])), key=rank, default=None
+    )
 
 
-def as_seen(calls: Sequence[Call], sources: Sources, arguments: Sequence[str], ranks: int) -> int | None:
-    """Return the index of the call that names the script which the probe saw, and whose arguments agree best."""
+def as_seen(
+    calls: Sequence[Call], sources: Sources, arguments: Sequence[str], ranks: int
+) -> int | None:
+    """Return the index of the call that best matches what the probe saw.
+
+    It must name the same script. Among such calls, the one whose arguments agree best wins.
+    """
     script = PurePath(arguments[0]).name
 
     def rank(index: int) -> tuple[int, bool, int]:
         words = calls[index].plain
         entry = shell.entry_index(words)
-        agreement = sum(1 if word in arguments else -1 for word in words[entry + 1 :] if "$" not in word)
+        agreement = sum(
+            1 if word in arguments else -1 for word in words[entry + 1 :] if "$" not in word
+        )
         return agreement, bool(_DISTRIBUTED.search(" ".join(words[:entry]))) == (ranks > 1), -index
 
     def names_it(call: Call) -> bool:
         entry = call.plain[shell.entry_index(call.plain)]
-        names = [entry, python.file_of(call, sources) or "", entry.rpartition(".")[2] + ".py" * ("/" not in entry)]
+        last_part = entry.rpartition(".")[2]
+        module_file = last_part if "/" in entry else f"{last_part}.py"
+        names = [entry, python.file_of(call, sources) or "", module_file]
         return call.plain[0] not in _NO_JOBS and script in [PurePath(name).name for name in names]
 
-    return max((index for index, call in enumerate(calls) if names_it(call)), key=rank, default=None)
+    return max(
+        (index for index, call in enumerate(calls) if names_it(call)), key=rank, default=None
+    )
 
 
 def line_of(call: Call, sources: Sources) -> int:
@@ -96,11 +149,18 @@ def line_of(call: Call, sources: Sources) -> int:
 
 def _is_launch(call: Call, file: str | None) -> bool:
     words = call.plain
-    is_aside = words[0] in _NO_JOBS or words[1:2] in (["-c"], ["-"]) or words[1:3] in (["-m", "pip"], ["-m", "venv"])
-    return not is_aside and (file is not None or (len(words) > 1 and (words[0] == "-m" or shell.launches(words))))
+    is_aside = (
+        words[0] in _NO_JOBS
+        or words[1:2] in (["-c"], ["-"])
+        or words[1:3] in (["-m", "pip"], ["-m", "venv"])
+    )
+    return not is_aside and (
+        file is not None or (len(words) > 1 and (words[0] == "-m" or shell.launches(words)))
+    )
 
 
 def _followed(call: Call, sources: Sources, depth: int) -> Iterator[Call]:
+    """Yield the calls that `call` leads to. A Python file is yielded too: it may be the job."""
     call = _without_launchers(call)
     if not call.given:
         return
@@ -115,10 +175,16 @@ def _followed(call: Call, sources: Sources, depth: int) -> Iterator[Call]:
 
 
 def _without_launchers(call: Call) -> Call:
-    words, given = call.plain, call.given
+    """Return the call without its launchers, but with the variables and folders that they set."""
+    words = call.plain
+    given = call.given
     prefix = launchers.prefix_of(words)
     variables = {**call.variables, **dict(assignment(given[index]) for index in prefix.assignments)}
-    rest = [word for word in call.words if not any(word is launcher for launcher in given[: prefix.length])]
+    rest = [
+        word
+        for word in call.words
+        if not any(word is launcher for launcher in given[: prefix.length])
+    ]
     for index in sorted(prefix.slurm_words):
         if "--export" in (words[index].partition("=")[0], words[index - 1]):
             for found in re.finditer(r"(?<![\w-])([A-Za-z_]\w*)=([^,]*)", plain(given[index].text)):

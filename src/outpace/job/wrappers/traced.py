@@ -1,4 +1,4 @@
-"""Text that remembers where each of its characters is written, and the calls that are made of such text."""
+"""Text that records where each of its characters is written, and calls made of such text."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -11,15 +11,16 @@ from outpace.job.project_files import project_file, read_text
 COMMAND = ""
 """Stands for the user's command among the names of files."""
 UNKNOWN = "\0"
+"""Stands for text that cannot be known without running something. `plain` shows it as `$`."""
 
 
 class Span(NamedTuple):
     file: str
-    """A file of the project, COMMAND, or `$NAME` for a variable of the user's own environment."""
+    """A project file, COMMAND, or `$NAME` for a variable of the user's own environment."""
     start: int
     end: int
     syntax: Literal["text", "value", "element", "statement"] = "text"
-    """Plain text, a Python value, an element of a list of arguments, or a statement that appends one."""
+    """Its kind: plain text, a Python value, a list element, or a statement that appends one."""
 
 
 class Char(NamedTuple):
@@ -38,7 +39,7 @@ class Word:
     ends: tuple[Span, ...] = ()
     """Spans after which a further word may be written, likeliest first."""
     is_end: bool = False
-    """It is no word, but stands for whatever would be added at the end of some call."""
+    """Whether it is only a marker for whatever would be added at the end of some call."""
 
     @property
     def plain(self) -> str:
@@ -60,10 +61,11 @@ class Call:
     options: frozenset[str] = frozenset()
     """The flags that those wrappers read themselves."""
     launchers: tuple[str, ...] = ()
-    """Those that stood before its words."""
+    """The names of the launchers that stood before its words."""
 
     @property
     def given(self) -> list[Word]:
+        """Its words, without the end markers."""
         return [word for word in self.words if not word.is_end]
 
     @property
@@ -71,6 +73,7 @@ class Call:
         return [word.plain for word in self.given]
 
     def inside(self, file: str) -> "Call":
+        """Return the call with `file` added to the wrappers that lead to it."""
         return replace(self, files=(*self.files, file))
 
 
@@ -81,25 +84,42 @@ class Sources:
     project: Path
     changed: Mapping[str, str]
     expected: str | None = None
-    """The value that is looked for. Conditions are not evaluated, so the branch that gives this one is taken."""
+    """The value that is looked for.
+
+    Conditions are not evaluated, so the branch that gives this value is the one taken.
+    """
 
     def text(self, name: str) -> str:
         return self.changed[name] if name in self.changed else read_text(self.project / name)
 
     def traced(self, name: str) -> Text:
-        return tuple(Char(letter, (Span(name, i, i + 1),)) for i, letter in enumerate(self.text(name)))
+        """Return a file's text, with the location of each character."""
+        return tuple(
+            Char(letter, (Span(name, i, i + 1),)) for i, letter in enumerate(self.text(name))
+        )
 
     def find(self, path: str, folders: Iterable[Path]) -> str | None:
-        """Return the project's file at `path`. Its unknown beginning, as in `$HERE/run.sh`, may be any folder."""
+        """Return the name of the project's file at `path`, tried in each of `folders`.
+
+        An unknown beginning, as in `$HERE/run.sh`, may be any of those folders.
+        """
         known = path.rpartition("$")[2].lstrip("/") if "$" in path else path
-        return next(filter(None, (project_file(self.project, str(folder / known)) for folder in folders)), None)
+        return next(
+            filter(None, (project_file(self.project, str(folder / known)) for folder in folders)),
+            None,
+        )
 
     def keeps(self, old: Text | None) -> bool:
-        """Return whether a value stays, in spite of an assignment that may not be reached."""
-        return old is not None and self.expected is not None and plain(old).lower() == self.expected.lower()
+        """Return whether `old` is the expected value, which a conditional assignment keeps."""
+        return (
+            old is not None
+            and self.expected is not None
+            and plain(old).lower() == self.expected.lower()
+        )
 
 
 def plain(text: Text) -> str:
+    """Return the text as a string, with `$` for each unknown part."""
     return "".join(char.letter for char in text).replace(UNKNOWN, "$")
 
 
@@ -109,20 +129,30 @@ def made(letters: str, span: Span | None = None) -> Text:
 
 
 def used_at(text: Text, span: Span | None) -> Text:
+    """Return the text with `span` recorded as a further use of each character."""
     return tuple(Char(char.letter, (*char.spans, span)) for char in text) if span else text
 
 
 def span_of(text: Text) -> Span | None:
-    """Return the place where all of `text` is written, if there is one."""
+    """Return the one span in which all of `text` is written, or None."""
     origins = [char.spans[0] for char in text if char.spans]
-    if not origins or any(span.file != origins[0].file for span in origins) or origins != sorted(origins):
+    if (
+        not origins
+        or any(span.file != origins[0].file for span in origins)
+        or origins != sorted(origins)
+    ):
         return None
     return origins[0]._replace(end=origins[-1].end)
 
 
 def aligned(value: str, raw: Text) -> Text:
-    """Return a string's value with the places of its characters in the literal, which may hold escapes."""
-    letters, position, found = "".join(char.letter for char in raw), 0, []
+    """Return a string's value with each character's location in its literal, `raw`.
+
+    The literal may hold escapes.
+    """
+    letters = "".join(char.letter for char in raw)
+    position = 0
+    found = []
     for letter in value:
         index = letters.find(letter, position)
         if index < 0 or (letter in "\n\t" and index > position):
@@ -135,13 +165,23 @@ def aligned(value: str, raw: Text) -> Text:
 
 def joined(words: Iterable[Word], between: Text = _SPACE) -> Text:
     texts = [word.text for word in words if not word.is_end]
-    return tuple(char for number, text in enumerate(texts) for char in (*between * bool(number), *text))
+    found: list[Char] = []
+    for number, text in enumerate(texts):
+        if number:
+            found += between
+        found += text
+    return tuple(found)
 
 
 def assignment(word: Word) -> tuple[str, Text]:
+    """Split a word `NAME=value` into its name and its value."""
     name = word.plain.partition("=")[0]
     return name, word.text[len(name) + 1 :]
 
 
 def own_environment() -> dict[str, Text]:
-    return {name: made(value, Span(f"${name}", 0, 0)) for name, value in os.environ.items() if len(value) < 1000}
+    return {
+        name: made(value, Span(f"${name}", 0, 0))
+        for name, value in os.environ.items()
+        if len(value) < 1000
+    }

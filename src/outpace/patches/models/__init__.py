@@ -1,1 +1,1 @@
-"""Language models and coding agents, behind one `Model`. Nothing here runs unless the user names one."""
+"""Language models and coding agents, behind one `Model`. None runs unless the user names it."""

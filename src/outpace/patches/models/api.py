@@ -1,4 +1,7 @@
-"""Models behind an API, through pydantic-ai. It asks for plain text only, which every server can give."""
+"""A back end for models behind an API, through pydantic-ai.
+
+It asks for plain text only, which every server can give.
+"""
 
 import asyncio
 import contextlib
@@ -14,28 +17,30 @@ from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers.openai_compatible import OpenAICompatibleProvider
 
 from outpace.job.patch import Texts
-from outpace.patches.models.backend import Answer, Failure
+from outpace.patches.models.backend import Failure, ModelAnswer
 
-_PASSING_STATUSES = (408, 409, 425, 429)
+_TRANSIENT_STATUSES = (408, 409, 425, 429)
 
 
 class Api:
     edits_files = False
 
     def __init__(self, name: str, url: str | None) -> None:
-        self._name, self._url = name, url
+        self._name = name
+        self._url = url
 
-    def ask(self, prompt: str, files: Texts, most_tokens: int, seconds: float) -> Answer:
+    def ask(self, prompt: str, files: Texts, most_tokens: int, seconds: float) -> ModelAnswer:
         try:
             response = asyncio.run(asyncio.wait_for(self._request(prompt, most_tokens), seconds))
         except TimeoutError:
             raise Failure("slow", f"no answer came in {seconds:.0f} s") from None
-        except Exception as error:  # a server may send anything, and the SDKs raise whatever that causes
+        except Exception as error:
+            # A server may send anything, and the SDKs raise whatever that causes.
             raise _failure(error) from None
         dollars = None
         with contextlib.suppress(LookupError, ValueError, AssertionError):
             dollars = float(response.cost().total_price)
-        return Answer(response.text or "", response.usage.total_tokens, dollars)
+        return ModelAnswer(response.text or "", response.usage.total_tokens, dollars)
 
     async def _request(self, prompt: str, most_tokens: int) -> ModelResponse:
         async with self._model() as model:
@@ -43,11 +48,14 @@ class Api:
             if hasattr(client, "max_retries"):
                 client.max_retries = 0  # the caller retries, within the run's time
             request = ModelRequest.user_text_prompt(prompt)
-            return await model_request(model, [request], model_settings={"max_tokens": most_tokens}, instrument=False)
+            return await model_request(
+                model, [request], model_settings={"max_tokens": most_tokens}, instrument=False
+            )
 
     def _model(self) -> Model:
         provider, _, name = self._name.partition(":")
-        url, key = self._url, os.environ.get("OUTPACE_MODEL_KEY")
+        url = self._url
+        key = os.environ.get("OUTPACE_MODEL_KEY")
         if not url and provider == "openai" and (url := os.environ.get("OPENAI_BASE_URL")):
             key = key or os.environ.get("OPENAI_API_KEY")
         if not url:
@@ -59,12 +67,17 @@ class Api:
 
 
 def _failure(error: Exception) -> Failure:
-    detail, status = " ".join(str(error).split())[:300] or type(error).__name__, getattr(error, "status_code", 0)
+    detail = " ".join(str(error).split())[:300] or type(error).__name__
+    status = getattr(error, "status_code", 0)
     if isinstance(error, exceptions.ModelContextWindowExceededError) or status == 413:
         return Failure("too_long", detail)
     if isinstance(error, exceptions.UserError | exceptions.ModelQuotaExceededError | ImportError):
         return Failure("lasting", detail)
-    if isinstance(error, exceptions.ModelConnectionError) and not isinstance(error, exceptions.ModelTimeoutError):
+    if isinstance(error, exceptions.ModelConnectionError) and not isinstance(
+        error, exceptions.ModelTimeoutError
+    ):
         return Failure("unreachable", detail)
-    lasting = 400 <= status < 500 and status not in _PASSING_STATUSES
-    return Failure("lasting" if lasting else "passing", detail, getattr(error, "retry_after", None) or 0.0)
+    lasting = 400 <= status < 500 and status not in _TRANSIENT_STATUSES
+    return Failure(
+        "lasting" if lasting else "passing", detail, getattr(error, "retry_after", None) or 0.0
+    )

@@ -1,4 +1,4 @@
-"""What every way of reaching a model gives."""
+"""The interface of a model's back end: an API or a coding agent."""
 
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -7,17 +7,21 @@ from outpace.job.patch import Texts
 
 
 @dataclass(frozen=True)
-class Answer:
+class ModelAnswer:
     text: str
     tokens: int = 0
-    """Zero where the back end does not say."""
+    """The tokens that the request used, or zero where the back end does not say."""
     dollars: float | None = None
     files: Texts = field(default_factory=dict)
-    """Those that an agent edited."""
+    """The files that an agent edited, with their new text."""
 
 
 class Failure(Exception):
-    """`too_long` goes away with a shorter prompt, `lasting` only if the user acts, and the others maybe by waiting."""
+    """A request to a model failed.
+
+    The kind `too_long` goes away with a shorter prompt, and `lasting` only if the user acts. The
+    others may go away by waiting.
+    """
 
     def __init__(
         self,
@@ -26,11 +30,17 @@ class Failure(Exception):
         wait_seconds: float = 0.0,
     ) -> None:
         super().__init__(detail)
-        self.kind, self.wait_seconds = kind, wait_seconds
+        self.kind = kind
+        self.wait_seconds = wait_seconds
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same request may succeed later."""
+        return self.kind not in ("lasting", "too_long")
 
 
 class Backend(Protocol):
     edits_files: bool
 
-    def ask(self, prompt: str, files: Texts, most_tokens: int, seconds: float) -> Answer:
-        """Raises Failure."""
+    def ask(self, prompt: str, files: Texts, most_tokens: int, seconds: float) -> ModelAnswer:
+        """Send one request and return its answer. Raises Failure."""

@@ -1,4 +1,4 @@
-"""What language models are asked, as templates."""
+"""The prompts for language models, as templates."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from outpace.text import fenced
 
 
 def render(name: str, **values: Any) -> str:
+    """Return the named template, filled with the values and with secrets redacted."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("outpace.patches", "prompts"),
         undefined=jinja2.StrictUndefined,

@@ -1,4 +1,4 @@
-"""Hand-written activations become native ones."""
+"""Replaces hand-written activation functions with native ones."""
 
 import functools
 import math
@@ -11,9 +11,10 @@ from outpace.patches.rewrites.formulas import Formula, replace_formulas
 from outpace.patches.rewrites.rewrite import Rewrite
 
 _X = np.linspace(-6, 6, 50)
+_TANH_GELU = _X / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3)))
 _NATIVE = {
     ("gelu",): _X * special.ndtr(_X),
-    ("gelu", 'approximate="tanh"'): _X / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3))),
+    ("gelu", 'approximate="tanh"'): _TANH_GELU,
     ("silu",): _X * special.expit(_X),
     ("mish",): _X * np.tanh(np.logaddexp(0, _X)),
 }
@@ -21,7 +22,9 @@ _NATIVE = {
 
 def _recognise(formula: Formula, scene: Scene) -> tuple[str, list[str]] | None:
     x, *others = formula.leaves
-    for (name, *options), expected in () if others else _NATIVE.items():
+    if others:
+        return None
+    for (name, *options), expected in _NATIVE.items():
         if formula.equals({x: _X}, expected):
             return name, [x, *options]
     return None

@@ -5,53 +5,42 @@ import functools
 import libcst as cst
 
 from outpace.diagnose.profile import Scene
-from outpace.diagnose.recording import ModelSite, split
-from outpace.patches.flow import Flow, writes
+from outpace.diagnose.recording import ModelSite
+from outpace.patches.flow import writes
+from outpace.patches.rewrites import model_site
 from outpace.patches.rewrites.rewrite import Edits, Rewrite, at, calls_to
 from outpace.patches.source import Source, dotted
 
 _MOST_PARTS = 6
+_LEAST_IDLE_SHARE = 0.25
 
 
 def _site(scene: Scene) -> ModelSite | None:
-    """Return the innermost line of the job's own that makes the optimizer, where the model is complete."""
-    files = {split(place)[0] for place in scene.active}
-    sites = [site for site in scene.sites.models if split(site.place)[0] in files]
-    if scene.sites.compile_calls or not sites:
-        return None
-    names = [site for site in sites if site.place == sites[0].place]
-    return min(names, key=lambda site: (not site.called, "model" not in site.name))
-
-
-def _statement(source: Source, site: ModelSite) -> cst.CSTNode | None:
-    """Return the statement at the site, if a line before it can name the model."""
-    for statement in at(source, [site.place], cst.SimpleStatementLine)[:1]:
-        # The call there may be what sets the attribute, in a class that this file only inherits from.
-        inherited = site.name.startswith("self.") and not _names_it(source, statement, site.name)
-        in_a_block = Flow(source, statement).block is source.parent(statement)
-        if in_a_block and not inherited and site.name not in writes(statement):
-            return statement
-    return None
-
-
-def _names_it(source: Source, statement: cst.CSTNode, name: str) -> bool:
-    """Return whether the function uses the name by the end of the statement."""
-    end = source.span(statement)[1]
-    uses = [node for node in source.all(cst.Attribute) if dotted(node) == name]
-    return any(source.scope(use) is source.scope(statement) and source.span(use)[0] < end for use in uses)
+    return None if scene.sites.compile_calls else model_site.of(scene)
 
 
 def _compile(source: Source, scene: Scene) -> Edits:
     if (site := _site(scene)) is None:
         return
-    statement = _statement(source, site)
+    statement = model_site.statement(source, site)
     if 0 < len(site.parts) <= _MOST_PARTS:
         if statement:
-            yield source.before(statement, "\n".join(f"{site.name}{part}.compile()" for part in site.parts))
+            yield source.before(
+                statement, "\n".join(f"{site.name}{part}.compile()" for part in site.parts)
+            )
     elif not site.called:
         yield from _compile_methods(source, site)
     elif statement:
         yield from _compile_calls(source, scene, site, statement)
+
+
+def _with_cuda_graphs(source: Source, scene: Scene) -> Edits:
+    site = _site(scene)
+    # A graph's outputs are overwritten by its next run, so an update must call the model once.
+    is_called_once = site and site.parts == [""] and scene.micro_batches == 1
+    if site and is_called_once and scene.device == "cuda" and scene.idle_share > _LEAST_IDLE_SHARE:
+        for _, statement in model_site.located(source, scene):
+            yield source.before(statement, f'{site.name}.compile(mode="reduce-overhead")')
 
 
 def _compile_methods(source: Source, site: ModelSite) -> Edits:
@@ -64,7 +53,10 @@ def _compile_methods(source: Source, site: ModelSite) -> Edits:
 
 
 def _compile_calls(source: Source, scene: Scene, site: ModelSite, statement: cst.CSTNode) -> Edits:
-    """Call a compiled wrapper of a model made only of torch's classes, on which `compile()` does nothing."""
+    """Call the model through a compiled wrapper.
+
+    This is for a model made only of torch's classes, on which `compile()` does nothing.
+    """
     wrapper = f"compiled_{site.name}"
     scope = source.scope(statement)
     later = [
@@ -89,7 +81,7 @@ def _compile_calls(source: Source, scene: Scene, site: ModelSite, statement: cst
 
 def _compile_blocks(source: Source, scene: Scene) -> Edits:
     site = _site(scene)
-    if site and site.blocks and (statement := _statement(source, site)):
+    if site and site.blocks and (statement := model_site.statement(source, site)):
         block = "block" if source.is_free("block") else "compiled_block"
         lists = [f"{site.name}.{path}" for path in sorted([site.blocks, *site.more_blocks])]
         blocks = f"[*{', *'.join(lists)}]" if site.more_blocks else lists[0]
@@ -99,7 +91,22 @@ def _compile_blocks(source: Source, scene: Scene) -> Edits:
 def _compile_function(source: Source, scene: Scene) -> Edits:
     file, _, name = scene.entry.rpartition(":")
     for function in source.all(cst.FunctionDef) if file == source.name else ():
-        if function.name.value == name and not function.decorators and isinstance(source.parent(function), cst.Module):
+        if (
+            function.name.value == name
+            and not function.decorators
+            and isinstance(source.parent(function), cst.Module)
+        ):
+            spelling, imports = source.spell("torch.compile")
+            yield from (*imports, source.before(function, f"@{spelling}"))
+
+
+def _compile_hot_function(source: Source, scene: Scene) -> Edits:
+    """Decorate the function outside the model, such as a loss, that has most to fuse."""
+    found = at(source, [scene.hot_function], cst.FunctionDef) if scene.hot_function else []
+    for function in found[-1:] if not scene.sites.compile_calls else ():
+        if not (
+            function.decorators or calls_to(function, "backward") or calls_to(function, "step")
+        ):
             spelling, imports = source.spell("torch.compile")
             yield from (*imports, source.before(function, f"@{spelling}"))
 
@@ -117,6 +124,16 @@ COMPILE = Rewrite(
     group="compile",
     slow_start=True,
 )
+CUDA_GRAPHS = Rewrite(
+    "cuda_graphs",
+    "Compile the model, and replay it as a CUDA graph",
+    _with_cuda_graphs,
+    lambda scene, share: _saving(0.15, scene, share) + 0.5 * scene.idle_share,
+    mechanism="cuda_graphs",
+    group="compile",
+    slow_start=True,
+    is_a_guess=True,
+)
 COMPILE_FUNCTION = Rewrite(
     "compile_function",
     "Compile the function",
@@ -124,6 +141,13 @@ COMPILE_FUNCTION = Rewrite(
     lambda scene, share: None,
     mechanism="compile",
     group="compile",
+    slow_start=True,
+)
+COMPILE_HOT_FUNCTION = Rewrite(
+    "compile_hot_function",
+    "Compile a costly function outside the model",
+    _compile_hot_function,
+    lambda scene, share: 0.5 * scene.hot_function_share,
     slow_start=True,
 )
 COMPILE_BLOCKS = Rewrite(

@@ -1,4 +1,4 @@
-"""Hand-written RMSNorm and LayerNorm become native ones."""
+"""Replaces hand-written RMSNorm and LayerNorm with native ones."""
 
 import functools
 import itertools
@@ -22,9 +22,13 @@ def _recognise(formula: Formula, scene: Scene) -> tuple[str, list[str]] | None:
         return None
     ((epsilon, size),) = epsilons.items()
     has_rms = scene.torch_version >= (2, 4)
-    for x, *affine in itertools.permutations([code for code in formula.leaves if code != epsilon] or [""]):
-        for name in ["layer_norm", *["rms_norm"] * (has_rms and len(affine) < 2)] if len(affine) < 3 else []:
-            if all(_is_a_weight(formula, code) for code in affine) and _is(formula, name, x, affine, epsilon, size):
+    tensors = [code for code in formula.leaves if code != epsilon]
+    for x, *affine in itertools.permutations(tensors or [""]):
+        if len(affine) >= 3 or not all(_is_a_weight(formula, code) for code in affine):
+            continue
+        names = ["layer_norm", "rms_norm"] if has_rms and len(affine) < 2 else ["layer_norm"]
+        for name in names:
+            if _is_norm(formula, name, x, affine, epsilon, size):
                 return name, [x, f"{x}.shape[-1:]", *affine, f"eps={epsilon}"]
     return None
 
@@ -32,16 +36,28 @@ def _recognise(formula: Formula, scene: Scene) -> tuple[str, list[str]] | None:
 def _is_a_weight(formula: Formula, code: str) -> bool:
     source = formula.flow.source
     given = [source.code(value) for value in source.attribute_values(formula.leaves[code])]
-    return code.startswith("self.") and all("Parameter" in value or "torch." in value for value in given)
+    return code.startswith("self.") and all(
+        "Parameter" in value or "torch." in value for value in given
+    )
 
 
-def _is(formula: Formula, name: str, x: str, affine: list[str], epsilon: str, size: float) -> bool:
-    """Inputs as small as epsilon show where it is added, and two ranks show that the last dimension is meant."""
-    weight, bias = _WEIGHT if affine else 1.0, _BIAS[::-1] if len(affine) > 1 else 0.0
+def _is_norm(
+    formula: Formula, name: str, x: str, affine: list[str], epsilon: str, size: float
+) -> bool:
+    """Return whether the formula computes the named normalisation of `x`.
+
+    Inputs as small as epsilon show where it is added. Inputs of two and of three dimensions show
+    that the last dimension is the one normalised.
+    """
+    weight = _WEIGHT if affine else 1.0
+    bias = _BIAS[::-1] if len(affine) > 1 else 0.0
     for inputs in (size**0.5 * _X.reshape(2, 3, _WIDTH), size**0.5 * _X.reshape(6, _WIDTH)):
-        centred = inputs - inputs.mean(-1, keepdims=True) * (name == "layer_norm")
-        expected = centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + size) * weight + bias
-        if not formula.equals({x: inputs, epsilon: size, **dict(zip(affine, (weight, bias), strict=False))}, expected):
+        centred = inputs - inputs.mean(-1, keepdims=True) if name == "layer_norm" else inputs
+        expected = (
+            centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + size) * weight + bias
+        )
+        values = {x: inputs, epsilon: size, **dict(zip(affine, (weight, bias), strict=False))}
+        if not formula.equals(values, expected):
             return False
     return True
 

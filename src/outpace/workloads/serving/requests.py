@@ -13,9 +13,15 @@ from outpace.text import decoded
 
 Body = dict[str, Any]
 
-_MOST_BYTES, _MOST_REQUESTS, _USUAL_TOKENS, _FEWEST_TO_HOLD_BACK = 64 << 20, 20_000, 128, 6
+_MOST_BYTES = 64 << 20
+_MOST_REQUESTS = 20_000
+_USUAL_TOKENS = 128
+_FEWEST_TO_HOLD_BACK = 6
 _LIMITS = ("max_tokens", "max_completion_tokens")
-_STEP = 'Give one request a line, such as {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}.'
+_STEP = (
+    "Give one request a line, such as "
+    '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}.'
+)
 
 
 def read(path: Path) -> list[Body]:
@@ -27,26 +33,45 @@ def read(path: Path) -> list[Body]:
         raise OutpaceError(
             f"Cannot read {path.name}: {getattr(error, 'strerror', 'it is not UTF-8')}.", _STEP
         ) from None
-    lines = [(number, line) for number, line in enumerate(text.replace("\r", "\n").split("\n"), 1) if line.strip()]
+    lines = [
+        (number, line)
+        for number, line in enumerate(text.replace("\r", "\n").split("\n"), 1)
+        if line.strip()
+    ]
     if not lines or len(content) > _MOST_BYTES or len(lines) > _MOST_REQUESTS:
-        raise OutpaceError(f"{path.name} must hold 1 to {_MOST_REQUESTS:,} requests, in at most 64 MiB.", _STEP)
-    return [_body(line, f"{path.name}, request {index}") for index, (_, line) in enumerate(lines, 1)]
+        raise OutpaceError(
+            f"{path.name} must hold 1 to {_MOST_REQUESTS:,} requests, in at most 64 MiB.", _STEP
+        )
+    return [
+        _body(line, f"{path.name}, request {index}") for index, (_, line) in enumerate(lines, 1)
+    ]
 
 
 def _body(line: str, where: str) -> Body:
     try:
         body = shallow(json.loads(line))
     except (ValueError, RecursionError) as error:
-        why = f"it is not a whole line of JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else TOO_DEEP
+        why = (
+            f"it is not a whole line of JSON ({error.msg})"
+            if isinstance(error, json.JSONDecodeError)
+            else TOO_DEEP
+        )
         raise OutpaceError(f"{where}: {why}.", _STEP) from None
-    body = {"prompt": body} if isinstance(body, str) else body.get("body", body) if isinstance(body, dict) else None
+    if isinstance(body, str):
+        body = {"prompt": body}
+    elif isinstance(body, dict):
+        body = body.get("body", body)
     if not isinstance(body, dict) or not (
         isinstance(body.get("prompt"), str) or isinstance(body.get("messages"), list)
     ):
         raise OutpaceError(f"{where} has neither `messages` nor a `prompt`.", _STEP)
-    limits = {key: _whole(body[key], f"{where}: `{key}`") for key in _LIMITS if body.get(key) is not None}
+    limits = {
+        key: _whole(body[key], f"{where}: `{key}`") for key in _LIMITS if body.get(key) is not None
+    }
     # Only greedy answers can be compared.
-    kept = {key: value for key, value in body.items() if key not in ("n", "top_p", "top_k", *_LIMITS)}
+    kept = {
+        key: value for key, value in body.items() if key not in ("n", "top_p", "top_k", *_LIMITS)
+    }
     return kept | (limits or {"max_tokens": _USUAL_TOKENS}) | {"temperature": 0}
 
 
@@ -54,9 +79,15 @@ def _whole(value: object, what: str) -> int:
     try:
         return TypeAdapter[int](PositiveInt).validate_python(value)
     except ValidationError:
-        raise OutpaceError(f"{what} must be a whole number above 0, not {value!r:.40}.", _STEP) from None
+        raise OutpaceError(
+            f"{what} must be a whole number above 0, not {value!r:.40}.", _STEP
+        ) from None
 
 
 def held_back(number: int) -> list[int]:
-    """A third of the requests, which no trial of a search sees."""
-    return sorted(random.Random(0).sample(range(number), number // 3)) if number >= _FEWEST_TO_HOLD_BACK else []
+    """Return the indices of the requests that no trial sees: a third, unless there are too few."""
+    return (
+        sorted(random.Random(0).sample(range(number), number // 3))
+        if number >= _FEWEST_TO_HOLD_BACK
+        else []
+    )

@@ -1,23 +1,20 @@
-"""Launches that record everything: audits and rehearsals. And the user's own tests."""
+"""Launches audits, which record everything, and the user's own tests."""
 
 import contextlib
-import shlex
 from dataclasses import replace
 
 from outpace.job.command import Command
 from outpace.job.facts import Description
 from outpace.job.variant import Variant
 from outpace.redaction import redact
-from outpace.run.failure import LaunchFailed
+from outpace.run.failures.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
 from outpace.run.mode import Mode
-from outpace.run.place import Place
+from outpace.run.places.place import Place
 from outpace.verify import precision
-from outpace.verify.evidence import Audit, Machine, Rank, Rehearsal
+from outpace.verify.evidence import Audit, Machine, Rank
 from outpace.verify.pipelines import joined
 from outpace.workloads.training.plan import FEWEST_UPDATES, Plan
-
-_REHEARSED_UPDATES, _RESUMED_UPDATES = 5, 2
 
 
 def describe(place: Place, variant: Variant, limits: Limits) -> Description:
@@ -26,29 +23,47 @@ def describe(place: Place, variant: Variant, limits: Limits) -> Description:
         launch.advance(1)
         first = launch.ranks[0]
         batch = first.updates[0]["batch"]
-        counts = {"samples": batch["samples"], "micro_batches": batch["calls"], "loaded": first.description["loaded"]}
+        counts = {
+            "samples": batch["samples"],
+            "micro_batches": batch["calls"],
+            "loaded": first.description["loaded"],
+        }
         attempts = first.description["overflows"] + 1
-        seen = {"sources": sorted(launch.sources())} | {name: n and n // attempts for name, n in counts.items()}
+        seen = {"sources": sorted(launch.sources())} | {
+            name: n and n // attempts for name, n in counts.items()
+        }
         return Description.model_validate({**first.facts, **first.description, **seen})
 
 
-def audit_baseline(place: Place, variant: Variant, limits: Limits, updates: int | None) -> tuple[Audit, Plan]:
-    """The first audit also finds out how long an update takes, and so how many to make."""
+def audit_baseline(
+    place: Place, variant: Variant, limits: Limits, updates: int | None
+) -> tuple[Audit, Plan]:
+    """Return the baseline's first audit, and the plan.
+
+    This audit also finds out how long an update takes, and so how many to make.
+    """
     with Launch(place, variant, Mode(audit=True), limits) as launch:
         launch.advance(1)
         launch.advance(2)
         audited_seconds = launch.advance(FEWEST_UPDATES).seconds / (FEWEST_UPDATES - 2)
-        audit = _collect(launch, FEWEST_UPDATES)
+        audit = collect(launch, FEWEST_UPDATES)
         plan = Plan.of(audit, audited_seconds, updates)
-        audit = _as_far_as_it_goes(launch, audit, plan.updates)
-        # One update more shows whether the job ends here. If it does, what it does at its end is evidence too.
-        beyond = audit if launch.update < plan.updates else _as_far_as_it_goes(launch, audit, plan.updates + 1)
+        audit = as_far_as_it_goes(launch, audit, plan.updates)
+        # One more update shows whether the job ends here. If so, its ending is evidence too.
+        beyond = (
+            audit
+            if launch.update < plan.updates
+            else as_far_as_it_goes(launch, audit, plan.updates + 1)
+        )
         if beyond.length > plan.updates:
             return joined(audit), plan
-        return joined(beyond), Plan.of(audit, audited_seconds, beyond.length).model_copy(update={"whole": True})
+        whole = Plan.of(audit, audited_seconds, beyond.length).model_copy(update={"whole": True})
+        return joined(beyond), whole
 
 
-def audit(place: Place, variant: Variant, limits: Limits, mode: Mode, plan: Plan, profile: bool) -> Audit:
+def audit(
+    place: Place, variant: Variant, limits: Limits, mode: Mode, plan: Plan, profile: bool
+) -> Audit:
     with Launch(place, variant, mode, limits) as launch:
         found = _through_the_plan(launch, mode, plan)
         if profile and launch.update == plan.updates:
@@ -57,20 +72,31 @@ def audit(place: Place, variant: Variant, limits: Limits, mode: Mode, plan: Plan
         return joined(found)
 
 
-def audit_together(place: Place, variants: list[Variant], limits: Limits, mode: Mode, plan: Plan) -> list[Audit]:
-    """Start the variants at once, since starting is most of a short audit, and then audit one after the other."""
+def audit_together(
+    place: Place, variants: list[Variant], limits: Limits, mode: Mode, plan: Plan
+) -> list[Audit]:
+    """Start the variants at once, then audit one after the other.
+
+    Starting is most of a short audit.
+    """
     with contextlib.ExitStack() as stack:
-        launches = [stack.enter_context(Launch(place, variant, mode, limits)) for variant in variants]
+        launches = [
+            stack.enter_context(Launch(place, variant, mode, limits)) for variant in variants
+        ]
         return [joined(_through_the_plan(launch, mode, plan)) for launch in launches]
 
 
 def _through_the_plan(launch: Launch, mode: Mode, plan: Plan) -> Audit:
     to_the_end = plan.whole and not mode.perturbation
-    return _as_far_as_it_goes(launch, _collect(launch, 1), plan.updates + to_the_end)
+    updates = plan.updates + 1 if to_the_end else plan.updates
+    return as_far_as_it_goes(launch, collect(launch, 1), updates)
 
 
 def _count_operations(launch: Launch, found: Audit, variant: Variant, plan: Plan) -> None:
-    """Counting changes how a compiled model runs, so it takes an update of its own."""
+    """Add the peak FLOP rate and one update's FLOPs to the audit.
+
+    Counting changes how a compiled model runs, so it takes an update of its own.
+    """
     if plan.whole:
         launch.restart(variant, Mode(audit=True))
         launch.advance(1)
@@ -80,24 +106,16 @@ def _count_operations(launch: Launch, found: Audit, variant: Variant, plan: Plan
     found.update_flops = sum(rank.updates[-1]["flops"] for rank in launch.ranks)
 
 
-def rehearse(place: Place, variant: Variant, limits: Limits, mode: Mode, resume_words: str) -> Rehearsal:
-    with Launch(place, variant, replace(mode, rehearse=True), limits) as launch:
-        early = _attempt(launch, _REHEARSED_UPDATES)
-        saves = [save for batch in early.all_batches() for save in batch.saves]
-        if not saves:
-            return Rehearsal(early=early)
-        words = (*variant.command.words, *shlex.split(resume_words))
-        resuming = replace(variant, command=variant.command.model_copy(update={"words": words}))
-        largest = max(reversed(saves), key=lambda save: save.values)
-        launch.restart(resuming, mode if resume_words else replace(mode, resume_from=largest.path))
-        return Rehearsal(early=early, resumed=_attempt(launch, _RESUMED_UPDATES))
-
-
 def failure_of_tests(place: Place, variant: Variant, limits: Limits, tests: str) -> str | None:
+    """Run the user's tests on the variant, and return why they failed, or None if they pass."""
     command = Command.from_text(tests)
-    command = command.model_copy(update={"environment": variant.command.environment | command.environment})
+    command = command.model_copy(
+        update={"environment": variant.command.environment | command.environment}
+    )
     try:
-        with Launch(place, replace(variant, command=command), Mode(observe=False), limits) as launch:
+        with Launch(
+            place, replace(variant, command=command), Mode(observe=False), limits
+        ) as launch:
             launch.advance(1)  # with no probe there is no gate, so this waits for the end
     except LaunchFailed as failure:
         if failure.was_cut_short:
@@ -107,21 +125,18 @@ def failure_of_tests(place: Place, variant: Variant, limits: Limits, tests: str)
     return None
 
 
-def _attempt(launch: Launch, updates: int) -> Audit:
+def as_far_as_it_goes(launch: Launch, so_far: Audit, updates: int) -> Audit:
+    """Return the audit up to update `updates`, or up to the job's end if that comes first."""
     try:
-        return joined(_as_far_as_it_goes(launch, _collect(launch, 1), updates))
-    except LaunchFailed as failure:
-        if failure.was_cut_short:
-            raise
-        return Audit(failure=failure.summary)
-
-
-def _as_far_as_it_goes(launch: Launch, so_far: Audit, updates: int) -> Audit:
-    try:
-        return _collect(launch, updates)
+        return collect(launch, updates)
     except LaunchFailed as failure:
         if failure.cause != "ended":
             raise
+    return as_it_ended(launch, so_far)
+
+
+def as_it_ended(launch: Launch, so_far: Audit) -> Audit:
+    """Return the audit of a job that has ended, from an earlier one and what it sent since."""
     made = min(len(rank.updates) for rank in launch.ranks)
     ranks = [
         Rank.model_validate({**dict(known), **rank.epilogue, "updates": rank.updates[:made]})
@@ -131,14 +146,20 @@ def _as_far_as_it_goes(launch: Launch, so_far: Audit, updates: int) -> Audit:
     return so_far.model_copy(update={"ranks": ranks, "peak_bytes": peak_bytes})
 
 
-def _collect(launch: Launch, updates: int) -> Audit:
+def collect(launch: Launch, updates: int) -> Audit:
     for until in (1, updates):
         if until > launch.update:
             launch.advance(until)
-    answers, uuids = launch.ask("collect"), {rank.facts["uuid"] for rank in launch.ranks}
+    answers = launch.ask("collect")
+    uuids = {rank.facts["uuid"] for rank in launch.ranks}
     return Audit(
-        ranks=[Rank.model_validate({**a, "updates": r.updates}) for r, a in zip(launch.ranks, answers, strict=True)],
-        machine=Machine.model_validate({**launch.ranks[0].facts, "gpus": sorted(filter(None, uuids))}),
+        ranks=[
+            Rank.model_validate({**a, "updates": r.updates})
+            for r, a in zip(launch.ranks, answers, strict=True)
+        ],
+        machine=Machine.model_validate(
+            {**launch.ranks[0].facts, "gpus": sorted(filter(None, uuids))}
+        ),
         peak_bytes=max(answer["peak_bytes"] for answer in answers),
         sources=launch.sources(),
         installed_elsewhere=launch.ranks[0].facts["installed_elsewhere"],

@@ -1,4 +1,4 @@
-"""Gets each piece of evidence about a training job: from the journal if it is there, else by launching."""
+"""Gets each piece of evidence about a training job, from the journal or else by launching."""
 
 import random
 from collections.abc import Callable
@@ -6,35 +6,44 @@ from dataclasses import replace
 from functools import cached_property
 
 import psutil
-from pydantic import BaseModel
 
 from outpace.job.spec import Job
 from outpace.job.variant import Variant, sha256
-from outpace.run.failure import LaunchFailed
+from outpace.journal.tables import Model, Table
+from outpace.run.failures.failure import LaunchFailed
 from outpace.run.launch import Limits
 from outpace.run.mode import Mode
-from outpace.run.place import Place
+from outpace.run.places.place import Place
 from outpace.units import parse_seconds
 from outpace.verify import timing
 from outpace.verify.case import RULES
 from outpace.verify.evidence import Audit, Machine, Pair, Tests, Timed
 from outpace.workloads.context import Context
-from outpace.workloads.pairing import candidate_goes_first
-from outpace.workloads.training import audits
-from outpace.workloads.training.dossier import Archive, Exhibit
+from outpace.workloads.training import audits, rehearsals
 from outpace.workloads.training.pairs import Pairing, Screen
 from outpace.workloads.training.plan import Plan
 from outpace.workloads.training.profiles import Profiles
+from outpace.workloads.training.stored import (
+    AUDITS,
+    PAIRS,
+    PLAN,
+    REHEARSALS,
+    SEALED_STARTS,
+    TESTS,
+    TIMED_BASELINES,
+    EvidenceReader,
+    RecordRef,
+)
 
 FREE = Mode(audit=True)
 """An audit of the job as it runs by itself."""
 
 
 class Collector:
-    """Raises LaunchFailed when the baseline fails or the time runs out."""
+    """Collects and stores evidence. Raises LaunchFailed if the baseline fails or time runs out."""
 
     def __init__(self, context: Context, job: Job, baseline: Variant, updates: int | None) -> None:
-        self.archive = Archive(context.run)
+        self.reader = EvidenceReader(context.run)
         self._context = context
         self._job = job
         self._baseline = baseline
@@ -46,13 +55,27 @@ class Collector:
 
     @property
     def _limits(self) -> Limits:
-        return Limits(parse_seconds(self._job.timeout), self._context.deadline, self._context.workspace.closing)
+        return Limits(
+            parse_seconds(self._job.timeout),
+            self._context.deadline,
+            self._context.workspace.closing,
+        )
 
-    def _once(self, name: str, key: str, purpose: str, activity: str, launch: Callable[[], BaseModel]) -> Exhibit:
-        self._context.once(name, key, purpose, activity, launch)
-        exhibit = self.archive.exhibit(name, key)
-        assert exhibit is not None
-        return exhibit
+    def _once(
+        self,
+        table: Table[Model],
+        key: str,
+        purpose: str,
+        activity: str,
+        launch: Callable[[], Model],
+    ) -> RecordRef:
+        self._context.once(table, key, purpose, activity, launch)
+        return self.stored(table, key)
+
+    def stored(self, table: Table[Model], key: str) -> RecordRef:
+        ref = self.reader.ref(table, key)
+        assert ref is not None
+        return ref
 
     def _whose(self, variant: Variant) -> str:
         return "the baseline" if variant.key == self._baseline.key else "the candidate"
@@ -60,27 +83,33 @@ class Collector:
     @cached_property
     def plan(self) -> Plan:
         def launch() -> Plan:
-            audit, plan = audits.audit_baseline(self._place, self._baseline, self._limits, self._updates)
+            audit, plan = audits.audit_baseline(
+                self._place, self._baseline, self._limits, self._updates
+            )
             assert audit.machine is not None
             self._context.places.note_gpus(audit.machine.gpus)
             audit.machine.hardware = self._place.survey().hardware
-            self._context.run.put("audit", audit, _key(self._baseline, FREE))
+            self._context.run.put(AUDITS, audit, _key(self._baseline, FREE))
             return plan
 
-        plan = self.archive.read(self._once("plan", "", "audit", "auditing the baseline", launch), Plan)
-        machine = self.archive.read(self._audit(self._baseline, FREE, plan), Audit).machine
+        plan = self.reader.read(
+            self._once(PLAN, "", "audit", "auditing the baseline", launch), PLAN
+        )
+        machine = self.reader.read(self._audit(self._baseline, FREE, plan), AUDITS).machine
         assert machine is not None
         self._context.use_machine(machine)
         return plan
 
     def plan_for(self, candidate: Variant) -> Plan:
-        return self.plan.for_queue(self.archive.read(self.audit(candidate), Audit))
+        return self.plan.for_queue(self.reader.read(self.audit(candidate), AUDITS))
 
     @property
     def profiles(self) -> Profiles:
         return Profiles(self._place, self._limits, self._context.workspace.new_request().scratch)
 
-    def sealed_start(self) -> Exhibit:
+    def sealed_start(self) -> RecordRef:
+        """Return the record of whether the baseline reaches its first update when sealed."""
+
         def launch() -> Audit:
             try:
                 audits.describe(self._place, replace(self._baseline, sealed=True), self._limits)
@@ -90,13 +119,23 @@ class Collector:
                 return Audit(failure=failure.summary)
             return Audit()
 
-        return self._once("sealed", self._context.workspace.isolation, "audit", "starting the baseline sealed", launch)
+        return self._once(
+            SEALED_STARTS,
+            self._context.workspace.isolation,
+            "audit",
+            "starting the baseline sealed",
+            launch,
+        )
 
-    def audit(self, variant: Variant, mode: Mode = FREE, profile: bool = False, repeat: bool = False) -> Exhibit:
+    def audit(
+        self, variant: Variant, mode: Mode = FREE, profile: bool = False, repeat: bool = False
+    ) -> RecordRef:
         """Return the audit that was made in this mode, or with `repeat` a second one."""
         return self._audit(variant, mode, self.plan, profile, repeat)
 
-    def _audit(self, variant: Variant, mode: Mode, plan: Plan, profile: bool = False, repeat: bool = False) -> Exhibit:
+    def _audit(
+        self, variant: Variant, mode: Mode, plan: Plan, profile: bool = False, repeat: bool = False
+    ) -> RecordRef:
         def launch() -> Audit:
             try:
                 return audits.audit(self._place, variant, self._limits, mode, plan, profile)
@@ -107,14 +146,19 @@ class Collector:
                     raise
                 return Audit(failure=failure.summary)
 
-        activity = "measuring the tolerances" if mode.perturbation else f"auditing {self._whose(variant)}"
-        return self._once("audit", _key(variant, mode) + "/again" * repeat, "audit", activity + _how(mode), launch)
+        activity = (
+            "measuring the tolerances" if mode.perturbation else f"auditing {self._whose(variant)}"
+        )
+        key = _key(variant, mode) + ("/again" if repeat else "")
+        return self._once(AUDITS, key, "audit", activity + _how(mode), launch)
 
-    def audit_both(self, candidate: Variant, mode: Mode) -> tuple[Exhibit, Exhibit]:
-        """Return the baseline's audit and the candidate's. Where two fit on the machine, they start together."""
+    def audit_both(self, candidate: Variant, mode: Mode) -> tuple[RecordRef, RecordRef]:
+        """Return the baseline's audit and the candidate's. If both fit, they start together."""
         sides = [self._baseline, candidate]
         missing = [
-            key for key in dict.fromkeys(_key(side, mode) for side in sides) if not self.archive.exhibit("audit", key)
+            key
+            for key in dict.fromkeys(_key(side, mode) for side in sides)
+            if not self.reader.ref(AUDITS, key)
         ]
         # The first audits time the phases of an update, so they run alone.
         if len(missing) == 2 and mode != FREE and self._interleaves:
@@ -123,79 +167,114 @@ class Collector:
                 with self._context.spending("audit"):
                     found = audits.audit_together(self._place, sides, self._limits, mode, self.plan)
                 for key, audit in zip(missing, found, strict=True):
-                    self._context.run.put("audit", audit, key)
+                    self._context.run.put(AUDITS, audit, key)
             except LaunchFailed as failure:  # alone, each shows whether the failure was its own
                 if failure.was_cut_short:
                     raise
         return self.audit(self._baseline, mode), self.audit(candidate, mode)
 
-    def rehearsal(self, variant: Variant, mode: Mode, deadline: float) -> Exhibit:
+    @property
+    def has_resume_words(self) -> bool:
+        return bool(self._job.resume)
+
+    def rehearsal(
+        self, variant: Variant, mode: Mode, deadline: float, whose: str, resumes: bool
+    ) -> RecordRef:
         limits = replace(self._limits, deadline=deadline)
+        resume_words = self._job.resume if resumes else None
         return self._once(
+            REHEARSALS,
+            _key(variant, mode) + ("/resumed" if resumes else ""),
             "rehearsal",
-            _key(variant, mode),
-            "rehearsal",
-            f"making {self._whose(variant)} evaluate, save and resume",
-            lambda: audits.rehearse(self._place, variant, limits, mode, self._job.resume),
+            f"rehearsing the whole run of {whose}",
+            lambda: rehearsals.rehearse(self._place, variant, limits, mode, resume_words),
         )
 
-    def tests(self, candidate: Variant) -> Exhibit:
+    def tests(self, candidate: Variant) -> RecordRef:
         def launch() -> Tests:
             ours = audits.failure_of_tests(self._place, candidate, self._limits, self._job.tests)
-            theirs = ours and audits.failure_of_tests(self._place, self._baseline, self._limits, self._job.tests)
+            theirs = ours and audits.failure_of_tests(
+                self._place, self._baseline, self._limits, self._job.tests
+            )
             return Tests(candidate_failure=ours, baseline_failure=theirs)
 
-        return self._once("tests", candidate.key, "tests", "running your tests", launch)
+        return self._once(TESTS, candidate.key, "tests", "running your tests", launch)
 
-    def pair_of_baselines(self) -> Exhibit:
+    def pair_of_baselines(self) -> RecordRef:
         def launch() -> Pair:
-            # This pair measures start-up too, which a neighbour slows unless each process has a core.
+            # This pair also measures start-up, so the sides start together only if each process has
+            # a core.
             together = 2 * self._machine.ranks <= self._machine.cores
-            return self._pair(Pairing(self._place, self._limits, self.plan, None, together), self._baseline, False)
+            return self._pair(
+                Pairing(self._place, self._limits, self.plan, None, together), self._baseline, False
+            )
 
-        return self._once("pair", "doctor", "doctor", "timing the baseline against itself", launch)
+        return self._once(PAIRS, "doctor", "doctor", "timing the baseline against itself", launch)
 
     def _baseline_here(self, candidate: Variant) -> Timed:
-        """As it ran on the very nodes and GPUs that this thread's trial gets."""
-        doctors, place = self.archive.read(self.pair_of_baselines(), Pair).baseline, self._place
+        """Return a timed run of the baseline at the place that this thread's trial gets."""
+        doctors = self.reader.read(self.pair_of_baselines(), PAIRS).baseline
+        place = self._place
         if doctors.place == place.name and not candidate.sealed:
             return doctors
-        key, pairing = f"{place.name}/{candidate.sealed}", Pairing(place, self._limits, self.plan)
-        exhibit = self._once(
-            "timed", key, "doctor", "timing the baseline", lambda: pairing.alone(self._beside(candidate))
+        key = f"{place.name}/{candidate.sealed}"
+        pairing = Pairing(place, self._limits, self.plan)
+        ref = self._once(
+            TIMED_BASELINES,
+            key,
+            "doctor",
+            "timing the baseline",
+            lambda: pairing.alone(self._baseline_sealed_like(candidate)),
         )
-        return self.archive.read(exhibit, Timed)
+        return self.reader.read(ref, TIMED_BASELINES)
 
-    def _beside(self, candidate: Variant) -> Variant:
-        """A seal may take work away, such as posting metrics, and that must not pass for the patch's gain."""
+    def _baseline_sealed_like(self, candidate: Variant) -> Variant:
+        """Return the baseline, sealed if the candidate is.
+
+        Sealing may take work away, such as posting metrics, and that must not pass for the patch's
+        gain.
+        """
         return replace(self._baseline, sealed=candidate.sealed)
 
-    def screening_pair(self, candidate: Variant, lead: float, cap_bytes: int | None, deadline: float) -> Pair:
-        """Interleaved with the baseline, or else run alone and set beside an earlier run of it at the same place."""
-        mode = Mode(memory_limit_bytes=cap_bytes) if self._on_cpu else Mode(device_limit_bytes=cap_bytes)
+    def screening_pair(
+        self, candidate: Variant, lead: float, cap_bytes: int | None, deadline: float
+    ) -> Pair:
+        """Run one trial of the candidate, and return it as a pair.
+
+        It is interleaved with the baseline, or else run alone and paired with an earlier run of the
+        baseline at the same place.
+        """
+        mode = (
+            Mode(memory_limit_bytes=cap_bytes)
+            if self._on_cpu
+            else Mode(device_limit_bytes=cap_bytes)
+        )
         limits = replace(self._limits, deadline=min(deadline, self._context.deadline))
         pairing = Pairing(self._place, limits, self.plan, Screen(candidate, lead, mode), True)
         earlier = None if self._interleaves else self._baseline_here(candidate)
         with self._context.spending("trial"):
             if earlier is None:
-                return pairing.interleaved(self._beside(candidate), candidate, random.random() < 0.5)
-            pair = Pair(baseline=earlier, candidate=earlier, candidate_first=False, interleaved=False)
+                return pairing.interleaved(
+                    self._baseline_sealed_like(candidate), candidate, random.random() < 0.5
+                )
+            pair = Pair(
+                baseline=earlier, candidate=earlier, candidate_first=False, interleaved=False
+            )
             pair.candidate = pairing.alone(candidate, timing.update_seconds(pair, earlier))
             if pair.candidate.place != earlier.place:
                 raise LaunchFailed("lost", "moved to other nodes")
             return pair
 
-    def confirming_pair(self, candidate: Variant, earlier: list[Pair]) -> Exhibit:
-        first = candidate_goes_first([pair.candidate_first for pair in earlier])
-        # The first pair measures start-up, and the others save its time.
-        pairing = Pairing(self._place, self._limits, self.plan_for(candidate), start_together=bool(earlier))
-        number = len(earlier) + 1
-        key, activity = f"{candidate.key}/{number}", f"timing fresh pair {number}"
-        return self._once("pair", key, "confirmation", activity, lambda: self._pair(pairing, candidate, first))
+    def confirming_pair(self, candidate: Variant, number: int, candidate_first: bool) -> Pair:
+        # The first pair measures start-up. In later ones the sides start together, to save time.
+        pairing = Pairing(
+            self._place, self._limits, self.plan_for(candidate), start_together=number > 1
+        )
+        return self._pair(pairing, candidate, candidate_first)
 
     @cached_property
     def _machine(self) -> Machine:
-        machine = self.archive.read(self.audit(self._baseline), Audit).machine
+        machine = self.reader.read(self.audit(self._baseline), AUDITS).machine
         assert machine is not None
         return machine
 
@@ -205,33 +284,64 @@ class Collector:
 
     @cached_property
     def _interleaves(self) -> bool:
-        """On an accelerator, freezing would force waits and hide overlap."""
-        earlier = self._context.run.get("pair", Pair, "doctor")
-        audit = self.archive.read(self.audit(self._baseline), Audit)
+        """Whether the two sides of a pair can run in alternating turns.
+
+        They never do on an accelerator, where freezing would force waits and hide overlap.
+        """
+        earlier = self._context.run.get(PAIRS, "doctor")
+        audit = self.reader.read(self.audit(self._baseline), AUDITS)
         fits = 3 * audit.peak_bytes * self._machine.ranks < psutil.virtual_memory().available
-        return self._on_cpu and fits and self._context.places.is_local and (earlier is None or earlier.interleaved)
+        return (
+            self._on_cpu
+            and fits
+            and self._context.places.is_local
+            and (earlier is None or earlier.interleaved)
+        )
 
     def _pair(self, pairing: Pairing, candidate: Variant, candidate_first: bool) -> Pair:
         if self._interleaves:
             try:
-                return pairing.interleaved(self._beside(candidate), candidate, candidate_first)
+                return pairing.interleaved(
+                    self._baseline_sealed_like(candidate), candidate, candidate_first
+                )
             except LaunchFailed as failure:
                 if failure.was_cut_short:
                     raise
-                self._interleaves = False  # two of them may not live at once: a fixed port, say
-        return pairing.in_sequence(self._beside(candidate), candidate, candidate_first)
+                # The two may be unable to run at once, for example because of a fixed port.
+                self._interleaves = False
+        return pairing.in_sequence(
+            self._baseline_sealed_like(candidate), candidate, candidate_first
+        )
 
 
 def _how(mode: Mode) -> str:
-    ways = {"steered": mode.steering, "in float32": mode.lifted, "with fixed randomness": mode.fixed_random}
+    ways = {
+        "steered": mode.steering,
+        "in float32": mode.lifted,
+        "with fixed randomness": mode.fixed_random,
+    }
     return "".join(f", {way}" for way, holds in ways.items() if holds)
 
 
 def _key(variant: Variant, mode: Mode) -> str:
-    """Each version of the rules has audits of its own, since an earlier one recorded less."""
-    parts = [variant.key, f"rules {RULES}", f"{mode.perturbation:g}", "fixed" if mode.fixed_random else "real"]
+    """Return the journal's key for an audit of this variant in this mode.
+
+    Each version of the rules has audits of its own, since an earlier one recorded less.
+    """
+    parts = [
+        variant.key,
+        f"rules {RULES}",
+        f"{mode.perturbation:g}",
+        "fixed" if mode.fixed_random else "real",
+    ]
     if mode.steering:
         parts.append("steered " + sha256(repr(mode.steering).encode())[:8])
     if mode.lifted:
         parts.append("lifted with casts" if mode.lifted_casts else "lifted")
+    if mode.fixed_draws:
+        parts.append("fixed draws")
+    plans = {"by value": mode.by_value, "seeded": mode.first_values, "rehearsed": mode.rehearse}
+    for name, value in plans.items():
+        if value:
+            parts.append(f"{name} {sha256(repr((value, mode.watched_lines)).encode())[:8]}")
     return "/".join(parts)

@@ -1,4 +1,4 @@
-"""Asks a timed launch what became of its variant's changes, and refuses a pair in which one had no effect."""
+"""Asks a timed launch whether its variant's changes took effect, and refuses a pair if not."""
 
 import contextlib
 import json
@@ -6,15 +6,15 @@ from dataclasses import replace
 
 from outpace.job import arrival
 from outpace.job.variant import Intent, Variant
-from outpace.probe.received import STARTED
-from outpace.run.failure import LaunchFailed
+from outpace.probe.settings.received import STARTED
+from outpace.run.failures.failure import LaunchFailed
 from outpace.run.launch import Launch
 from outpace.verify.evidence import Pair
 from outpace.verify.received import Received
 
 
 class NoEffect(LaunchFailed):
-    """A launch that did not run what it was meant to, so that it says nothing of those changes."""
+    """A launch in which some changes took no effect, so that it says nothing about them."""
 
     def __init__(self, changes: dict[str, str], output: str = "") -> None:
         super().__init__("ended", "; ".join(changes.values()))
@@ -42,7 +42,7 @@ def require(candidate: Variant, pair: Pair) -> None:
 
 
 def require_patches(launch: Launch, candidate: Variant) -> None:
-    """Raise NoEffect unless each patch has run by now, in a launch that has no settings to receive."""
+    """Raise NoEffect unless each patch has run by now, in a launch that takes no settings."""
     intent = replace(candidate.intent, choice={})
     compiled = launch.ask("received", **arrival.question(Intent()))[0]["compiled"]
     seen = Received(not_run=not_run(launch, candidate), compiled=compiled)
@@ -52,12 +52,15 @@ def require_patches(launch: Launch, candidate: Variant) -> None:
 
 def explained(failure: LaunchFailed, launch: Launch, variant: Variant) -> LaunchFailed:
     """Return NoEffect in place of a failure that a wrapper caused by refusing a flag."""
-    is_early = failure.cause in ("crashed", "ended") and failure.is_the_variants and not launch.update
+    is_early = (
+        failure.cause in ("crashed", "ended") and failure.is_the_variants and not launch.update
+    )
     changes = arrival.stopped_before_the_job(variant.intent, _started(launch)) if is_early else {}
     return NoEffect(changes, failure.output) if changes else failure
 
 
 def _started(launch: Launch) -> list[list[str]]:
+    """Return the arguments of each Python process that the launch has started so far."""
     found = []
     for line in (launch.read(STARTED) or b"").splitlines():
         with contextlib.suppress(ValueError):  # a process may be writing it

@@ -14,13 +14,17 @@ _START_UP_NOISE = 0.25
 
 
 def measure(case: Case, plan: Plan, slowest_start_seconds: float) -> Measurement:
-    pairs, runs = case.pairs, case.real
+    pairs = case.pairs
+    runs = case.real
     sides = [[(pair, pair.baseline) for pair in pairs], [(pair, pair.candidate) for pair in pairs]]
-    before, after = (math.exp(np.mean([math.log(timing.update_seconds(*s)) for s in side])) for side in sides)
-    starts = [
-        float(np.median([timing.startup_seconds(*s, plan.warmup) for s in side if not s[0].started_together]))
+    before, after = (
+        math.exp(np.mean([math.log(timing.update_seconds(*s)) for s in side])) for side in sides
+    )
+    startups = [
+        [timing.startup_seconds(*s, plan.warmup) for s in side if not s[0].started_together]
         for side in sides
     ]
+    starts = [float(np.median(seconds)) for seconds in startups]
     filled_caches = slowest_start_seconds > 2 * starts[1] + plan.warmup * (before + after)
     extra = max(0.0, (slowest_start_seconds if filled_caches else starts[1]) - starts[0])
     if extra < _START_UP_NOISE * starts[0]:
@@ -33,9 +37,15 @@ def measure(case: Case, plan: Plan, slowest_start_seconds: float) -> Measurement
         update_seconds=(before, after),
         startup_seconds=(starts[0], starts[1]),
         first_startup_seconds=slowest_start_seconds if filled_caches else None,
-        peak_bytes=(max(p.baseline.peak_bytes for p in pairs), max(p.candidate.peak_bytes for p in pairs)),
+        peak_bytes=(
+            max(p.baseline.peak_bytes for p in pairs),
+            max(p.candidate.peak_bytes for p in pairs),
+        ),
         reserved_bytes=(reserved[0], reserved[1]) if any(reserved) else None,
         tenants=sorted({tenant for side in sides for _, timed in side for tenant in timed.tenants}),
-        phase_shares=(phase_shares(runs.baseline, plan.warmup), phase_shares(runs.candidate, plan.warmup)),
+        phase_shares=(
+            phase_shares(runs.baseline, plan.warmup),
+            phase_shares(runs.candidate, plan.warmup),
+        ),
         break_even_updates=math.ceil(extra / (before - after)) if after < before else None,
     )

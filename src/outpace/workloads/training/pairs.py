@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import dataclass, replace
 
 from outpace.job.variant import Variant
-from outpace.run.failure import LaunchFailed
+from outpace.run.failures.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
 from outpace.run.mode import Mode
-from outpace.run.place import Place
+from outpace.run.places.place import Place
 from outpace.verify.evidence import Pair, Sample, Timed, Turn
 from outpace.workloads.training import effects
 from outpace.workloads.training.plan import Plan
@@ -24,15 +24,19 @@ class Screen:
 
     candidate: Variant
     lead: float
+    """The best speedup so far."""
     mode: Mode
-    """The candidate's, which may hold it to the memory cap."""
+    """The candidate's mode, which may hold it to the memory cap."""
 
     def is_hopeless(self, turns: list[Turn], baseline_update_seconds: list[float]) -> bool:
         behind = (
             turn.seconds / turn.updates > _HOPELESS * theirs / self.lead and not turn.compiled
             for turn, theirs in zip(turns, baseline_update_seconds, strict=True)
         )
-        enough = sum(turn.updates for turn in turns) >= _PEEK_UPDATES and sum(turn.seconds for turn in turns) > 0.4
+        enough = (
+            sum(turn.updates for turn in turns) >= _PEEK_UPDATES
+            and sum(turn.seconds for turn in turns) > 0.4
+        )
         return enough and all(behind)
 
 
@@ -60,9 +64,15 @@ class _Side:
     def take_turn(self, until: int) -> None:
         updates = until - self.launch.update
         gate = self.launch.advance(until)
-        compiled, self._compiles = gate.compiles > self._compiles, gate.compiles
+        compiled = gate.compiles > self._compiles
+        self._compiles = gate.compiles
         self.turns.append(
-            Turn(updates=updates, seconds=gate.seconds, inside_seconds=gate.inside_seconds, compiled=compiled)
+            Turn(
+                updates=updates,
+                seconds=gate.seconds,
+                inside_seconds=gate.inside_seconds,
+                compiled=compiled,
+            )
         )
 
     def finish(self) -> Timed:
@@ -73,14 +83,21 @@ class _Side:
             turns=self.turns,
             peak_bytes=max(answer["peak_bytes"] for answer in answers),
             reserved_bytes=max(answer["reserved_bytes"] for answer in answers),
-            replaced_clocks=sorted({name for answer in answers for name in answer["replaced_clocks"]}),
-            samples=[[Sample.model_validate(update) for update in rank.updates] for rank in self.launch.ranks],
+            replaced_clocks=sorted(
+                {name for answer in answers for name in answer["replaced_clocks"]}
+            ),
+            samples=[
+                [Sample.model_validate(update) for update in rank.updates]
+                for rank in self.launch.ranks
+            ],
             received=received.model_copy(update={"not_run": self._not_run}),
         )
 
 
 @dataclass(frozen=True)
 class Pairing:
+    """Makes timed runs at one place: alone, in sequence or interleaved."""
+
     place: Place
     limits: Limits
     plan: Plan
@@ -88,11 +105,16 @@ class Pairing:
     start_together: bool = False
 
     def alone(self, variant: Variant, baseline_update_seconds: float = 0.0) -> Timed:
-        """Another job that comes or goes would slow one side only, so that launch is made again."""
+        """Time one variant by itself.
+
+        Another job that comes to its GPUs or leaves them would slow one side only, so the launch is
+        then made again.
+        """
         for _ in range(_ATTEMPTS):
-            tenants, timed = self.place.survey().tenants, self._timed(variant, baseline_update_seconds)
+            tenants = self.place.survey().tenants
+            timed = self._timed(variant, baseline_update_seconds)
             if self.place.survey().tenants == tenants:
-                self._look_longer(variant, timed)
+                self._watch_whole_window(variant, timed)
                 return timed.model_copy(update={"place": self.place.name, "tenants": tenants})
         raise LaunchFailed("lost", _CROWDED)
 
@@ -105,7 +127,9 @@ class Pairing:
                 gates.insert(0, self.plan.warmup + _PEEK_UPDATES)
             for until in gates:
                 side.take_turn(until)
-                if self.screen and self.screen.is_hopeless(side.turns, [baseline_update_seconds] * len(side.turns)):
+                if self.screen and self.screen.is_hopeless(
+                    side.turns, [baseline_update_seconds] * len(side.turns)
+                ):
                     break
             return side.finish()
 
@@ -117,36 +141,48 @@ class Pairing:
         return _pair(sides, candidate_first, interleaved=False)
 
     def interleaved(self, baseline: Variant, candidate: Variant, candidate_first: bool) -> Pair:
-        """Both are alive, and take short turns while the other is frozen, so they meet the same noise."""
+        """Time both sides in short turns, each while the other is frozen, so they share noise."""
         with contextlib.ExitStack() as stack:
             order = [candidate, baseline] if candidate_first else [baseline, candidate]
-            starting = (_Side(stack.enter_context(self._launch(v)), v, self._watches(v)) for v in order)
+            starting = (
+                _Side(stack.enter_context(self._launch(v)), v, self._watches(v)) for v in order
+            )
             sides = []
             for side in list(starting) if self.start_together else starting:
                 side.warm_up(self.plan.warmup)
                 side.launch.freeze()
                 sides.append(side)
-            # Strict alternation: each turn follows the other side's, and finds the caches equally cold.
+            # Strict alternation: each turn follows the other side's, so caches are equally cold.
             for until in self.plan.gates(self.screen is not None):
                 for side in sides:
                     side.launch.thaw()
                     side.take_turn(until)
                     side.launch.freeze()
                 ours, theirs = sides[::-1] if candidate_first else sides
-                if self.screen and self.screen.is_hopeless(theirs.turns, [t.seconds / t.updates for t in ours.turns]):
+                if self.screen and self.screen.is_hopeless(
+                    theirs.turns, [t.seconds / t.updates for t in ours.turns]
+                ):
                     break
             for side in sides:
                 side.launch.thaw()
             pair = _pair([side.finish() for side in sides], candidate_first, interleaved=True)
-        self._look_longer(candidate, pair.candidate)
+        self._watch_whole_window(candidate, pair.candidate)
         return pair.model_copy(update={"started_together": self.start_together})
 
     def _watches(self, variant: Variant) -> bool:
-        """A trial shows that the patches run, so the confirming runs of the same variant need not."""
-        return bool(self.screen and variant.key == self.screen.candidate.key and variant.intent.lines)
+        """Return whether the probe should watch for this variant's patched lines to run.
 
-    def _look_longer(self, variant: Variant, timed: Timed) -> None:
-        """Lines that the warm-up did not run may run later. A launch that is not timed watches the whole window."""
+        A trial shows that the patches run, so the confirming runs of the same variant need not.
+        """
+        return bool(
+            self.screen and variant.key == self.screen.candidate.key and variant.intent.lines
+        )
+
+    def _watch_whole_window(self, variant: Variant, timed: Timed) -> None:
+        """Look again for patches that did not run, in an untimed launch over the whole window.
+
+        Lines that the warm-up did not run may run later.
+        """
         if timed.received and timed.received.not_run:
             with self._launch(variant) as launch:
                 launch.advance(1)
@@ -154,7 +190,9 @@ class Pairing:
                 timed.received.not_run = effects.not_run(launch, variant)
 
     def _launch(self, variant: Variant) -> Launch:
-        mode = self.screen.mode if self.screen and variant.key == self.screen.candidate.key else Mode()
+        mode = (
+            self.screen.mode if self.screen and variant.key == self.screen.candidate.key else Mode()
+        )
         if self._watches(variant):
             mode = replace(mode, watched_lines=tuple(variant.intent.lines.values()))
         return Launch(self.place, variant, mode, self.limits)
@@ -162,4 +200,9 @@ class Pairing:
 
 def _pair(in_order: list[Timed], candidate_first: bool, interleaved: bool) -> Pair:
     baseline, candidate = in_order[::-1] if candidate_first else in_order
-    return Pair(baseline=baseline, candidate=candidate, candidate_first=candidate_first, interleaved=interleaved)
+    return Pair(
+        baseline=baseline,
+        candidate=candidate,
+        candidate_first=candidate_first,
+        interleaved=interleaved,
+    )

@@ -1,30 +1,35 @@
-"""Launches that look inside an update: a profile, a trace of the modules' values, and a microbenchmark."""
+"""Launches that look inside an update: a profile, a trace of modules, and a microbenchmark."""
 
 import difflib
-import re
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from outpace import clock
 from outpace.diagnose import missing, paths
+from outpace.diagnose.blocks import Block, Tried
 from outpace.diagnose.departure import Mark
 from outpace.diagnose.diagnosis import phase_shares
-from outpace.diagnose.profile import Microbenchmark, Scene
+from outpace.diagnose.profile import Microbenchmark
 from outpace.diagnose.recording import Dataflow, Operator, Recording, Sites, Stacks
 from outpace.errors import OutpaceError
 from outpace.job.variant import Variant
 from outpace.redaction import redact
-from outpace.run.failure import LaunchFailed
+from outpace.run.failures.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
 from outpace.run.listener import Event
 from outpace.run.mode import Mode
-from outpace.run.place import Place
+from outpace.run.places.place import Place
 from outpace.run.spy import Spy
 from outpace.verify.evidence import Audit
 
 _TRACE = "outpace-trace.json"
-_SAMPLED_SECONDS, _TIMED_SECONDS, _MOST_TIMED = 1.5, 0.2, 5
+_SAMPLED_SECONDS = 1.5
+_TIMED_SECONDS = 0.2
+_MOST_TIMED = 5
+_FOLLOWED_SECONDS = 10.0
+"""After this long, no further update is followed. Following slows small operators 40-fold."""
 
 
 @dataclass(frozen=True)
@@ -34,17 +39,22 @@ class Profiles:
     scratch: Path
 
     def record(self, variant: Variant, audit: Audit, warmup: int, trace: Path | None) -> Recording:
-        """Run each instrument in turn. One that fails is named as missing, and a new launch runs the rest."""
+        """Run each instrument in turn, and return what they recorded.
+
+        One that fails is named as missing, and a new launch runs the rest.
+        """
         assert audit.machine is not None
         seen = Recording(
             on_cpu=audit.machine.device == "cpu",
-            update_seconds=statistics.mean(sum(u.phases.values()) for u in audit.ranks[0].updates[1:]),
+            update_seconds=statistics.mean(
+                sum(u.phases.values()) for u in audit.ranks[0].updates[1:]
+            ),
             micro_batches=max(1, audit.ranks[0].updates[-1].batch.calls),
             cores=max(1, audit.machine.cores // audit.machine.ranks),
             phase_shares=phase_shares(audit, warmup),
             own_files=list(audit.sources),
         )
-        warmup, sampled, timed, followed = _looks(audit, warmup)
+        warmup, sampled, timed, followed = _update_counts(audit, warmup)
         instruments: dict[str, Callable[[Launch], None]] = {
             "sampled stacks": lambda launch: self._sample(launch, seen, sampled),
             "times by operator": lambda launch: _time_operators(launch, seen, timed, trace),
@@ -58,7 +68,9 @@ class Profiles:
                 early_output = launch.output()
                 launch.advance(warmup)
                 # Later output may hold warnings that the instruments caused.
-                seen.warnings = paths.slow_path_warnings(redact(f"{early_output}\n{launch.output()}"))
+                seen.warnings = paths.slow_path_warnings(
+                    redact(f"{early_output}\n{launch.output()}")
+                )
                 _run_until_one_fails(instruments, launch, seen.missing)
         return seen
 
@@ -70,27 +82,43 @@ class Profiles:
         finally:
             holders = spy.holders()
         stacks = Stacks.model_validate(launch.ask("report")[0])
-        for stay in stacks.stays:
-            stay.seconds /= updates
+        for line_time in stacks.stays:
+            line_time.seconds /= updates
         stacks.compile_seconds /= updates
-        for thread in stacks.threads:  # the probe knows which are the job's other threads, and where they are
+        # The probe knows which are the job's other threads, and where they are.
+        for thread in stacks.threads:
             thread.seconds = (
-                holders[thread.name] * seconds if holders and thread.name in holders else thread.seconds / updates
+                holders[thread.name] * seconds
+                if holders and thread.name in holders
+                else thread.seconds / updates
             )
         seen.update_seconds = seconds
         seen.stacks = stacks
         seen.spied = bool(holders)
 
-    def marks(self, variant: Variant, update: int) -> list[Mark]:
-        """Hooks on every module would break a compiled graph, so nothing is compiled."""
+    def marks(self, variant: Variant, update: int, mode: Mode) -> list[Mark]:
+        """Return a trace of the modules' values in this update, with the mode's formats and draws.
+
+        Hooks on every module would break a compiled graph, so nothing is compiled.
+        """
         environment = {**variant.command.environment, "TORCHDYNAMO_DISABLE": "1"}
-        eager = replace(variant, command=variant.command.model_copy(update={"environment": environment}))
-        with Launch(self.place, eager, Mode(profile=True, trace_modules=update == 1), self.limits) as launch:
+        eager = replace(
+            variant, command=variant.command.model_copy(update={"environment": environment})
+        )
+        mode = replace(mode, audit=False, profile=True, trace_modules=update == 1)
+        with Launch(self.place, eager, mode, self.limits) as launch:
             launch.advance(1)
             if update > 2:
                 launch.advance(update - 1)
             answer = _watch(launch, "modules") if update > 1 else launch.ask("report")[0]
         return [Mark.model_validate(mark) for mark in answer["marks"]]
+
+    def try_blocks(self, variant: Variant, blocks: list[Block]) -> list[list[Tried]]:
+        with Launch(self.place, variant, Mode(profile=True), self.limits) as launch:
+            launch.advance(1)
+            launch.advance(2)
+            answer = _watch(launch, "blocks", blocks=[block.model_dump() for block in blocks])
+        return [[Tried.model_validate(each) for each in tried] for tried in answer["blocks"]]
 
     def microbenchmark(self, variant: Variant, module: str) -> Microbenchmark:
         with Launch(self.place, variant, Mode(profile=True), self.limits) as launch:
@@ -98,12 +126,19 @@ class Profiles:
             answer = _watch(launch, "microbenchmark", module=module.replace("*", "0"))
         if "modules" in answer:
             near = difflib.get_close_matches(f"model.{module}", answer["modules"], n=6, cutoff=0)
-            raise OutpaceError(f"No module {module} is called in an update.", f"Near names: {', '.join(near)}.")
+            raise OutpaceError(
+                f"No module {module} is called in an update.", f"Near names: {', '.join(near)}."
+            )
         return Microbenchmark(module=module, **answer)
 
 
-def _run_until_one_fails(instruments: dict[str, Callable[[Launch], None]], launch: Launch, failed: list[str]) -> None:
-    """Take instruments out of `instruments` and run them. After a failure the job is dead, or in no known state."""
+def _run_until_one_fails(
+    instruments: dict[str, Callable[[Launch], None]], launch: Launch, failed: list[str]
+) -> None:
+    """Take instruments out of `instruments` and run them, until one fails.
+
+    After a failure the job is dead, or in no known state.
+    """
     for name in list(instruments):
         try:
             instruments.pop(name)(launch)
@@ -111,11 +146,17 @@ def _run_until_one_fails(instruments: dict[str, Callable[[Launch], None]], launc
             if failure.was_cut_short:
                 raise
             error = failure.output.rpartition("\n")[2] if failure.cause == "probe" else ""
-            cause = f"The probe failed with {error}" if error else f"Under that instrument the job {failure.summary}"
+            cause = (
+                f"The probe failed with {error}"
+                if error
+                else f"Under that instrument the job {failure.summary}"
+            )
             failed.append(missing.sentence(f"the profile's {name}", cause))
             return
         except (OSError, ValueError) as error:
-            failed.append(missing.sentence(f"the profile's {name}", f"Outpace failed with {error!r}"))
+            failed.append(
+                missing.sentence(f"the profile's {name}", f"Outpace failed with {error!r}")
+            )
             return
 
 
@@ -135,15 +176,24 @@ def _time_operators(launch: Launch, seen: Recording, updates: int, trace: Path |
 def _find_sites(launch: Launch, seen: Recording) -> None:
     seen.sites = Sites.model_validate(launch.ask("sites")[0])
     for watched, error in seen.sites.errors.items():
-        seen.missing.append(missing.sentence(f"the lines that call `{watched}`", f"The probe failed with {error}"))
+        seen.missing.append(
+            missing.sentence(f"the lines that call `{watched}`", f"The probe failed with {error}")
+        )
 
 
 def _follow(launch: Launch, seen: Recording, updates: int) -> None:
-    seen.dataflow = _in_every_update([Dataflow.model_validate(_watch(launch, "dataflow")) for _ in range(updates)])
+    started = clock.now()
+    flows: list[Dataflow] = []
+    while len(flows) < updates and not (flows and clock.now() - started > _FOLLOWED_SECONDS):
+        flows.append(Dataflow.model_validate(_watch(launch, "dataflow")))
+    seen.dataflow = _in_every_update(flows)
 
 
-def _looks(audit: Audit, warmup: int) -> tuple[int, int, int, int]:
-    """Updates to warm up, to sample, to time by operator and to follow, within those that the job is known to have."""
+def _update_counts(audit: Audit, warmup: int) -> tuple[int, int, int, int]:
+    """Return how many updates to warm up, to sample, to time by operator and to follow.
+
+    They are chosen to fit in the updates that the job is known to have.
+    """
     seconds = min(sum(update.phases.values()) for update in audit.ranks[0].updates)
     followed = 2 if audit.length > 6 else 1
     warmup = max(2, min(warmup, audit.length - followed - 2))
@@ -159,31 +209,14 @@ def _watch(launch: Launch, instrument: str, updates: int = 1, **fields: object) 
 
 
 def _in_every_update(flows: list[Dataflow]) -> Dataflow:
-    """Logging or evaluation may fall on one of them."""
+    """Return the quietest update's dataflow, with only the waits that every update has.
+
+    Logging or evaluation may fall on one of the updates.
+    """
     quietest = min(flows, key=lambda flow: len(flow.active))
-    waits = [wait for wait in quietest.waits if all(wait.place in [w.place for w in flow.waits] for flow in flows)]
+    waits = [
+        wait
+        for wait in quietest.waits
+        if all(wait.location in [w.location for w in flow.waits] for flow in flows)
+    ]
     return quietest.model_copy(update={"waits": waits, "updates": len(flows)})
-
-
-def scene_of(seen: Recording, audit: Audit) -> Scene:
-    machine, flow = audit.machine, seen.dataflow
-    assert machine is not None
-    major, minor = map(int, re.findall(r"\d+", machine.versions["torch"])[:2])
-    own = seen.is_own
-    repeating = {p: line for p, line in flow.lines.items() if line.repeated_seconds > 0.4 * line.seconds}
-    return Scene(
-        device=machine.device,
-        torch_version=(major, minor),
-        cores=machine.cores,
-        ranks=machine.ranks,
-        micro_batches=seen.micro_batches,
-        phase_shares=seen.phase_shares,
-        active=list(filter(own, [*flow.active, *seen.sites.lines])),
-        line_shares={place: share for place, share in seen.line_shares.items() if own(place)},
-        largest_bytes={place: line.largest_bytes for place, line in flow.lines.items() if own(place)},
-        repeated=sorted({place for p, line in repeating.items() for place in (p, *line.callers) if own(place)}),
-        peak_bytes=max(flow.peak_bytes.values(), default=0),
-        reductions=flow.reductions,
-        recomputes=flow.recompute_share > 0,
-        sites=seen.sites.model_copy(update={"models": flow.models}),
-    )

@@ -1,16 +1,19 @@
-"""Whether a change touches evaluation or checkpoints, read from the lines and words that it changes."""
+"""Tells whether a change touches evaluation or checkpoints, from its changed lines and words."""
 
 import difflib
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from outpace.job.config_files import SUFFIXES
 from outpace.job.layout import Layout
 from outpace.job.variant import Variant, content_of
 
-EVALUATION = re.compile(r"(?<![a-z])(eval(uat(e|ion|or))?|valid(ate|ation)|val)(?![a-z])", re.IGNORECASE)
+EVALUATION = re.compile(
+    r"(?<![a-z])(eval(uat(e|ion|or))?|valid(ate|ation)|val)(?![a-z])", re.IGNORECASE
+)
 OUTSIDE_TRAINING = re.compile(r"not [\w.]*\.training|is_grad_enabled|inference_mode")
-"""In a model's patch, a branch that no audited update takes."""
+"""Matches, in a model's patch, a branch that no audited update takes."""
 # Not `checkpoint` alone, which mostly means recomputation.
 CHECKPOINTS = re.compile(
     r"(?<![a-z])(sav(e|ing)(?!_for_backward)|resum(e|ing)|state_dict|torch\.load)(?![a-z])"
@@ -20,39 +23,70 @@ CHECKPOINTS = re.compile(
 _HEADER = re.compile(r"\s*(def \w+|(if|elif) .*|[\w.-]+:\s*$)")
 
 
-def changed_text(project: Path, baseline: Variant, candidate: Variant, bare: bool = False) -> str:
-    """Unless `bare`, with the headers that the changed lines stand under."""
+@dataclass(frozen=True)
+class ChangedFile:
+    old_name: str
+    old: str
+    new_name: str
+    new: str
 
-    def text(side: Variant, name: str) -> list[str]:
+
+def changed_files(project: Path, baseline: Variant, candidate: Variant) -> list[ChangedFile]:
+    """Return the files that differ, and the scripts that only one side's command names."""
+
+    def text(side: Variant, name: str) -> str:
         content = side.files.get(name, content_of(project / name)) or b""
-        return content.decode(errors="replace").splitlines()
+        return content.decode("utf-8-sig", errors="replace")
 
-    named = [Layout.of(project, side.command).sources([]) for side in (baseline, candidate)]
+    named = _named(project, baseline, candidate)
     only = [[name for name in ours if name not in theirs] for ours, theirs in (named, named[::-1])]
+    same_name = [(name, name) for name in sorted({*baseline.files, *candidate.files})]
+    return [
+        ChangedFile(old, text(baseline, old), new, text(candidate, new))
+        for old, new in [*same_name, *zip(*only, strict=False)]
+    ]
+
+
+def _named(project: Path, *sides: Variant) -> list[list[str]]:
+    return [Layout.of(project, side.command).sources([]) for side in sides]
+
+
+def changed_text(project: Path, baseline: Variant, candidate: Variant, bare: bool = False) -> str:
+    """Return the lines and words in which the sides' files and commands differ.
+
+    Unless `bare`, the headers that the changed lines stand under are included.
+    """
+    named = _named(project, baseline, candidate)
     found = []
-    for old, new in [(name, name) for name in {*baseline.files, *candidate.files}] + list(zip(*only, strict=False)):
-        before, after = text(baseline, old), text(candidate, new)
-        if old.endswith((".py", *SUFFIXES)):
-            found += _changed_lines(before, after, bare)
-        elif not old.endswith((".md", ".rst", ".txt")):
-            found += _changed_words(" ".join(before), " ".join(after), [])
-    return "\n".join(found + _changed_words(baseline.command.text(), candidate.command.text(), named[0] + named[1]))
+    for file in changed_files(project, baseline, candidate):
+        if file.old_name.endswith((".py", *SUFFIXES)):
+            found += _changed_lines(file.old.splitlines(), file.new.splitlines(), bare)
+        elif not file.old_name.endswith((".md", ".rst", ".txt")):
+            found += _changed_words(file.old, file.new, [])
+    return "\n".join(
+        found
+        + _changed_words(baseline.command.text(), candidate.command.text(), named[0] + named[1])
+    )
 
 
 def _changed_words(old: str, new: str, files: list[str]) -> list[str]:
-    """Each with its flag, if it is a flag's value."""
+    """Return the words that only one text has, each with its flag if it is a flag's value."""
 
     def options(text: str) -> set[str]:
         words = [word for word in text.split() if word not in files]
         pairs = zip(["", *words], words, strict=False)
-        return {f"{flag} {word}" if flag.startswith("-") and word[0] != "-" else word for flag, word in pairs}
+        return {
+            f"{flag} {word}" if flag.startswith("-") and word[0] != "-" else word
+            for flag, word in pairs
+        }
 
     return [re.sub(r"[^\s=]*/\S*", "", option) for option in options(old) ^ options(new)]
 
 
 def _changed_lines(old: list[str], new: list[str], bare: bool) -> list[str]:
     lines = []
-    for tag, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
+    matcher = difflib.SequenceMatcher(None, old, new)
+    for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
         if tag != "equal" and bare:
             lines += old[old_start:old_end] + new[new_start:new_end]
         elif tag != "equal":
@@ -61,11 +95,12 @@ def _changed_lines(old: list[str], new: list[str], bare: bool) -> list[str]:
 
 
 def _with_headers(lines: list[str], start: int, end: int) -> list[str]:
-    """Some lines, and the function names, conditions and parent keys that they stand under."""
+    """Return these lines, and the function names, conditions and parent keys above them."""
     found = [line for line in lines[start:end] if line.strip()]
     indent = min((len(line) - len(line.lstrip()) for line in found), default=0)
     for line in reversed(lines[:start]):
         if re.match(r"\s*\w", line) and len(line) - len(line.lstrip()) < indent:
             indent = len(line) - len(line.lstrip())
-            found += [header[0]] if (header := _HEADER.match(line)) else []
+            if header := _HEADER.match(line):
+                found.append(header[0])
     return found

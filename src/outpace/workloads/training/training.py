@@ -1,46 +1,83 @@
-"""A training job under judgement: asks for the evidence that a verdict needs, and no more."""
+"""Runs and judges a training job. It asks for the evidence that a verdict needs, and no more."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from outpace.diagnose.blocks import Block, Tried
 from outpace.diagnose.departure import first_departure
 from outpace.diagnose.diagnosis import Diagnosis, diagnose
 from outpace.diagnose.finding import Finding
 from outpace.diagnose.profile import Microbenchmark, Profile, Scene, profile_of
+from outpace.job import discovery
+from outpace.job.command import Command
 from outpace.job.spec import Job
 from outpace.job.variant import Variant
+from outpace.journal import tables
 from outpace.journal.records import Options
-from outpace.run.failure import LaunchFailed
+from outpace.journal.store import Run
+from outpace.run.failures.failure import LaunchFailed
+from outpace.run.mode import Mode
 from outpace.units import count
-from outpace.verify import precision, timing, tolerance
-from outpace.verify.case import RULES, Terms
+from outpace.verify import checks, precision, timing, tolerance
+from outpace.verify.case import RULES, Terms, require_known
 from outpace.verify.evidence import Audit, Machine, Pair, Sample
 from outpace.verify.verdict import Verdict
 from outpace.workloads.context import Context, despite_lost_nodes
-from outpace.workloads.pairing import unless_out_of_time, until_settled
-from outpace.workloads.seam import Confirmation, Screening, Workload
+from outpace.workloads.session import Session
 from outpace.workloads.training import effects, measurement, touches
 from outpace.workloads.training.collector import FREE, Collector
-from outpace.workloads.training.dossier import Dossier, Judgement
 from outpace.workloads.training.judge import Judge
+from outpace.workloads.training.observing import observed_facts
 from outpace.workloads.training.plan import FEWEST_UPDATES
-from outpace.workloads.training.profiles import scene_of
+from outpace.workloads.training.rehearsing import Rehearser
+from outpace.workloads.training.repeatability import require_repeatable
+from outpace.workloads.training.scene import scene_of
+from outpace.workloads.training.stored import (
+    AUDITS,
+    JUDGEMENTS,
+    PAIRS,
+    SEALED_STARTS,
+    EvidenceList,
+    EvidenceReader,
+)
+from outpace.workloads.verdicts import Rederived
+from outpace.workloads.workload import Confirmation, Screening, Workload, pair_key
 
 
-class Training(Workload):
+class Training(Workload[Pair]):
+    subject = "PyTorch training job"
+    compared = "the data, loss, gradients and weight updates"
+    waivable = tuple(rule.name for rule in checks.CHECKS)
+    pair_table = PAIRS
+
     def __init__(self, context: Context, job: Job, baseline: Variant, options: Options) -> None:
         super().__init__(context, job, baseline, options)
         self._collector = Collector(context, job, baseline, options.steps)
-        self._archive = self._collector.archive
+        self._reader = self._collector.reader
         self._judge = Judge(self._collector, context.run, baseline)
         self._slowest_start: dict[str, float] = {}
         self._samples: dict[str, list[Sample]] = {}
         self._verified_samples: list[list[Sample]] = []
 
+    @classmethod
+    def discover(cls, session: Session, command: Command, written: Job) -> Job:
+        return discovery.discover(observed_facts(session, command, written))
+
+    @classmethod
+    def rederive(cls, run: Run) -> Iterator[Rederived]:
+        reader = EvidenceReader(run)
+        for key in run.keys(JUDGEMENTS):
+            judgement = run.require(JUDGEMENTS, key)
+            require_known(judgement.evidence.rules)
+            case = reader.case(judgement.evidence)
+            speedup = timing.interval([timing.pair_speedup(pair) for pair in case.pairs])
+            yield Rederived(key, judgement.verdict, checks.judge(case), speedup)
+
     @property
     def baseline_audit(self) -> Audit:
-        return self._archive.read(self._collector.audit(self._baseline), Audit)
+        return self._reader.read(self._collector.audit(self._baseline), AUDITS)
 
     @property
     def machine(self) -> Machine:
@@ -55,26 +92,38 @@ class Training(Workload):
         perturbed = replace(FREE, perturbation=precision.unit(self.baseline_audit))
         self._collector.audit(self._baseline, perturbed, profile=True)
         real = self._judge.audits(self._baseline)
-        runs = self._archive.runs(real)
-        self._judge.require_repeatable(runs)
+        runs = self._reader.runs(real)
+        require_repeatable(self._collector, self._baseline, runs)
         terms = Terms(waived=self._options.waived)
-        dossier = Dossier(terms=terms, real=real, pairs=[self._collector.pair_of_baselines()], rules=RULES)
-        pair = self._archive.read(dossier.pairs[0], Pair)
-        return diagnose(runs, pair, self._collector.plan.warmup), self._judge.recorded(dossier, "baseline")
+        evidence = EvidenceList(
+            terms=terms, real=real, pairs=[self._collector.pair_of_baselines()], rules=RULES
+        )
+        pair = self._reader.read(evidence.pairs[0], PAIRS)
+        diagnosis = diagnose(runs, pair, self._collector.plan.warmup)
+        return diagnosis, self._judge.recorded(evidence, tables.BASELINE)
 
     def screen(self, candidate: Variant, lead: float, deadline: float) -> Screening:
-        pair = self._collector.screening_pair(candidate, lead, self._options.memory_cap_bytes, deadline)
+        pair = self._collector.screening_pair(
+            candidate, lead, self._options.memory_cap_bytes, deadline
+        )
         effects.require(candidate, pair)
         self._slowest_start[candidate.key] = pair.candidate.startup_seconds
-        self._samples[candidate.key] = samples = pair.candidate.samples[0]
-        runs = self._archive.runs(self._judge.audits(self._baseline))
+        samples = pair.candidate.samples[0]
+        self._samples[candidate.key] = samples
+        runs = self._reader.runs(self._judge.audits(self._baseline))
         references = [pair.baseline.samples[0], *self._verified_samples]
-        looks_same = any(tolerance.first_sample_departure(known, samples, runs) is None for known in references)
+        looks_same = any(
+            tolerance.first_sample_departure(known, samples, runs) is None for known in references
+        )
         looks_same &= self._options.allow != "bitwise"
-        return Screening(timing.pair_speedup(pair), pair.candidate.peak_bytes, looks_same, pair.candidate.place)
+        return Screening(
+            timing.pair_speedup(pair), pair.candidate.peak_bytes, looks_same, pair.candidate.place
+        )
 
     def verify(self, candidate: Variant) -> Verdict:
-        terms = self._terms(candidate).model_copy(update={"touches_evaluation": False, "touches_checkpoints": False})
+        # What only a rehearsal can show is left for the finalist.
+        late = ("touches_evaluation", "touches_checkpoints", "is_finalist")
+        terms = self._terms(candidate).model_copy(update=dict.fromkeys(late, False))
         verdict = self._judge.audited(candidate, terms).verdict
         if verdict.result == "same" and candidate.key in self._samples:
             self._verified_samples.append(self._samples[candidate.key])
@@ -82,84 +131,133 @@ class Training(Workload):
 
     def verify_finalist(self, candidate: Variant, spare_seconds: float) -> Verdict:
         judgement = self._judge.audited(candidate, self._terms(candidate))
-        dossier = judgement.dossier
+        evidence = judgement.evidence
         if judgement.verdict.result in ("different", "failed"):
             return judgement.verdict
-        schedule = self.baseline_audit.ranks[0].schedule
-        saves = any(batch.saves for batch in self.baseline_audit.all_batches())
-        needed = dossier.terms.touches_evaluation or dossier.terms.touches_checkpoints
-        # Four short launches cost well over half as much as the pairs that the time is kept for.
-        fits = self._context.seconds_left > 1.6 * spare_seconds
-        if (saves or schedule.get("evaluation") or schedule.get("saving")) and (needed or fits):
-            deadline = self._context.deadline - (0 if needed else spare_seconds)
-            with unless_out_of_time():
-                mode = self._judge.rehearsal_mode(dossier)
-                ours, theirs = (self._collector.rehearsal(v, mode, deadline) for v in (self._baseline, candidate))
-                dossier.rehearsals = ours, theirs
+        evidence = self._rehearsed(evidence, candidate, spare_seconds)
         if self._job.tests:
-            dossier.tests = self._collector.tests(candidate)
-        return self._judge.verdict(dossier, candidate)
+            evidence.tests = self._collector.tests(candidate)
+        return self._judge.verdict(evidence, candidate)
 
-    def confirm(self, candidate: Variant) -> Confirmation:
-        dossier = self._context.run.require("judgement", Judgement, candidate.key).dossier
-        pairs: list[Pair] = []
+    def _rehearsed(
+        self, evidence: EvidenceList, candidate: Variant, spare_seconds: float
+    ) -> EvidenceList:
+        """Return the evidence with rehearsals, if the change needs them or there is time."""
+        audit = self.baseline_audit
+        if audit.has_ended and not any(batch.saves for batch in audit.all_batches()):
+            return evidence
+        terms = evidence.terms
+        needed = terms.touches_evaluation or terms.touches_checkpoints or terms.has_written_code
+        if (mode := self._judge.rehearsal_mode(evidence)) is None:
+            why = "cannot compare: the model chooses its own samples, and cannot be steered"
+        # The rehearsals cost well over half as much as the pairs for which `spare_seconds` is kept.
+        elif needed or self._context.seconds_left > 1.6 * spare_seconds:
+            project = self._context.workspace.project
+            rehearsed = evidence.model_copy()
+            rehearser = Rehearser(project, self._collector, [self._baseline, candidate], rehearsed)
+            # An evaluation may take any time, so an optional one gets half of what is to spare.
+            kept = (self._context.seconds_left + spare_seconds) / 2 if spare_seconds else 0.0
+            if rehearser.rehearse(mode, self._context.deadline, 0.0 if needed else kept):
+                return rehearsed
+            why = "the rehearsal of the whole run did not end in time"
+        else:
+            why = "there was no time to rehearse the whole run"
+            return evidence.model_copy(update={"not_rehearsed": why, "rehearsal_is_put_off": True})
+        return evidence.model_copy(update={"not_rehearsed": why})
 
-        def next_pair() -> float:
-            dossier.pairs.append(self._collector.confirming_pair(candidate, pairs))
-            pairs.append(self._archive.read(dossier.pairs[-1], Pair))
-            effects.require(candidate, pairs[-1])
-            return timing.pair_speedup(pairs[-1])
+    def run_pair(self, candidate: Variant, number: int, candidate_first: bool) -> Pair:
+        return self._collector.confirming_pair(candidate, number, candidate_first)
 
-        speedups = until_settled(self._context, next_pair)
-        verdict, slowest = self._judge.verdict(dossier, candidate), self._slowest_start.get(candidate.key, 0.0)
+    def gain_of(self, candidate: Variant, pair: Pair) -> float:
+        effects.require(candidate, pair)
+        return timing.pair_speedup(pair)
+
+    def conclude(self, candidate: Variant, pairs: list[Pair], settled: bool) -> Confirmation:
+        evidence = self._context.run.require(JUDGEMENTS, candidate.key).evidence
+        if settled and evidence.rehearsal_is_put_off:  # the pairs may have left time
+            evidence.not_rehearsed = None
+            evidence.rehearsal_is_put_off = False
+            evidence = self._rehearsed(evidence, candidate, spare_seconds=0.0)
+        keys = [pair_key(candidate, index + 1) for index in range(len(pairs))]
+        evidence.pairs = [self._collector.stored(PAIRS, key) for key in keys]
+        verdict = self._judge.verdict(evidence, candidate)
+        slowest = self._slowest_start.get(candidate.key, 0.0)
         plan = self._collector.plan_for(candidate)
-        measured = measurement.measure(self._archive.case(dossier), plan, slowest) if pairs else None
-        return Confirmation(verdict, timing.interval(speedups), measured, timing.is_settled(speedups))
+        measured = (
+            measurement.measure(self._reader.case(evidence), plan, slowest) if pairs else None
+        )
+        speedup = timing.interval([timing.pair_speedup(pair) for pair in pairs])
+        return Confirmation(verdict, speedup, measured, settled)
 
     def failure_when_sealed(self) -> str | None:
-        return self._archive.read(self._collector.sealed_start(), Audit).failure
+        return self._reader.read(self._collector.sealed_start(), SEALED_STARTS).failure
 
     def profile(self, subject: Variant, trace: Path | None = None) -> tuple[Profile, Scene]:
-        audit = self._archive.read(self._collector.audit(subject), Audit)
+        audit = self._reader.read(self._collector.audit(subject), AUDITS)
         if audit.failure or audit.length < FEWEST_UPDATES:
-            raise LaunchFailed("crashed", audit.failure or f"ended after {count(audit.length, 'update')}")
-        with self._looking("profiling"):
+            raise LaunchFailed(
+                "crashed", audit.failure or f"ended after {count(audit.length, 'update')}"
+            )
+        with self._profiling("profiling"):
             warmup = self._collector.plan_for(subject).warmup
-            seen = despite_lost_nodes(lambda: self._collector.profiles.record(subject, audit, warmup, trace))
+            seen = despite_lost_nodes(
+                lambda: self._collector.profiles.record(subject, audit, warmup, trace)
+            )
         return profile_of(seen), scene_of(seen, audit)
 
+    def try_blocks(self, blocks: list[Block]) -> list[list[Tried]]:
+        with self._profiling("trying rewrites on the values of an update"):
+            return self._collector.profiles.try_blocks(self._baseline, blocks)
+
     def microbenchmark(self, subject: Variant, module: str) -> Microbenchmark:
-        with self._looking(f"timing {module}"):
+        with self._profiling(f"timing {module}"):
             return self._collector.profiles.microbenchmark(subject, module)
 
     def locate(self, candidate: Variant) -> Finding | None:
-        judgement = self._context.run.require("judgement", Judgement, candidate.key)
-        failed = {check.name: check.update for check in judgement.verdict.checks if check.status == "fail"}
+        judgement = self._context.run.require(JUDGEMENTS, candidate.key)
+        failed = {
+            check.name: check.update for check in judgement.verdict.checks if check.status == "fail"
+        }
         update = min(filter(None, [failed.get("loss"), failed.get("gradients")]), default=None)
-        runs = self._archive.case(judgement.dossier).comparisons[-1]
-        # Under other data, weights or random draws, the very first module would depart.
-        if update is None or runs.fixed_random or failed.keys() & {"work", "data", "model", "optimizer"}:
+        # Under other data or weights, the very first module would depart.
+        if update is None or failed.keys() & {"work", "data", "model", "optimizer"}:
             return None
-        if runs.lifted or (runs.steered and update > 1):  # the trace is of the job as it runs by itself
-            return None
-        drift = tolerance.whole_drift(self._archive.runs(judgement.dossier.real))[update - 1]
-        return self.first_departure(candidate, update, float(drift))
+        drift = tolerance.whole_drift(self._reader.runs(judgement.evidence.real))[update - 1]
+        mode = self._judge.tracing_mode(judgement.evidence)
+        return self._departure(candidate, update, float(drift), mode)
 
-    def first_departure(self, candidate: Variant, update: int, drift: float = 0.0) -> Finding | None:
-        with self._looking("finding the first module that departs"):
-            ours, theirs = (self._collector.profiles.marks(side, update) for side in (self._baseline, candidate))
-        return first_departure(
-            ours, theirs, tolerance.FACTOR * max(drift * (update > 1), precision.unit(self.baseline_audit))
-        )
+    def first_departure(self, candidate: Variant) -> Finding | None:
+        """Return the first module whose values differ from the baseline's in the first update.
 
-    def _looking(self, activity: str) -> contextlib.AbstractContextManager[object]:
+        Two correct runs may draw other random values, so those are fixed on both sides.
+        """
+        draws = self.baseline_audit.ranks[0].random_forward
+        return self._departure(candidate, 1, 0.0, Mode(fixed_random=draws, fixed_draws=draws))
+
+    def _departure(
+        self, candidate: Variant, update: int, drift: float, mode: Mode
+    ) -> Finding | None:
+        with self._profiling("finding the first module that departs"):
+            ours, theirs = (
+                self._collector.profiles.marks(side, update, mode)
+                for side in (self._baseline, candidate)
+            )
+        inherited = drift if update > 1 else 0.0
+        unit = precision.FULL_PRECISION if mode.lifted else precision.unit(self.baseline_audit)
+        return first_departure(ours, theirs, tolerance.FACTOR * max(inherited, unit))
+
+    def _profiling(self, activity: str) -> contextlib.AbstractContextManager[object]:
         self._context.progress.doing(activity)
         return self._context.spending("profile")
 
     def _terms(self, candidate: Variant) -> Terms:
         terms = super()._terms(candidate)
-        text = touches.changed_text(self._context.workspace.project, self._baseline, candidate)
+        project = self._context.workspace.project
+        text = touches.changed_text(project, self._baseline, candidate)
         outside = candidate.sealed and touches.OUTSIDE_TRAINING.search(text)
         terms.touches_evaluation = bool(touches.EVALUATION.search(text) or outside)
         terms.touches_checkpoints = bool(touches.CHECKPOINTS.search(text))
+        files = touches.changed_files(project, self._baseline, candidate)
+        changes_code = any(file.new_name.endswith(".py") and file.old != file.new for file in files)
+        terms.has_written_code = changes_code and not candidate.intent.is_by_rules
         return terms

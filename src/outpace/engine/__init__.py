@@ -1,0 +1,4 @@
+"""Private. What every search does with a candidate.
+
+The steps are gate, screen, audit, record, review and confirm.
+"""

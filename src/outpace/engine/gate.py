@@ -1,0 +1,70 @@
+"""Turns a patch that a model or an agent wrote into edits, unless it must not run."""
+
+import re
+from typing import Literal
+
+from outpace.engine.tunables import Tunables
+from outpace.job.patch import Patch, patched
+from outpace.journal.records import Offer
+from outpace.patches import gates
+from outpace.patches.author import Draft
+from outpace.patches.replies import Refused
+
+
+def admit(
+    tunables: Tunables,
+    known: list[Offer],
+    draft: Draft,
+    author: Literal["model", "agent"],
+    bases: list[list[Patch]],
+) -> Offer:
+    """Return the draft as an untried or a refused offer, under a name that no known offer has."""
+    title = " ".join(draft.title.split())[:80] or "A patch without a title"
+    stem = "_".join(re.findall(r"[a-z0-9]{1,16}", draft.title.lower())[:4]) or author
+    taken = {offer.patch.name for offer in known}
+    name = stem
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{stem}_{number}"
+    offer = Offer(
+        patch=Patch(name=name, title=title, reason=draft.reason, author=author, edits=[]),
+        status="untried",
+    )
+    try:
+        offer.patch = gated(tunables, offer.patch, draft, bases)
+        # An agent may resubmit a failed patch: the settings that came with it may be at fault.
+        settled = ["offered", "void", "failed"] if author == "model" else ["offered", "void"]
+        if same := [o for o in known if o.patch.edits == offer.patch.edits and o.status in settled]:
+            raise Refused(f"it is the same as {same[0].patch.name}")
+    except Refused as refusal:
+        offer = Offer(
+            patch=offer.patch.model_copy(update={"edits": []}),
+            status="refused",
+            detail=str(refusal),
+        )
+    return offer
+
+
+def gated(tunables: Tunables, blank: Patch, draft: Draft, bases: list[list[Patch]]) -> Patch:
+    """Return `blank` with the draft's edits, made on the first of the `bases` that they fit.
+
+    Raises Refused if they fit none, fail a gate, or break the user's limits.
+    """
+    base, *others = bases
+    before = patched(tunables.texts, base)
+    try:
+        after = draft.applied_to(before)
+    except Refused:
+        if not others:
+            raise
+        return gated(tunables, blank, draft, others)
+    gates.check(before, after, recipe_may_change=tunables.job.metric is not None)
+    patch = blank.rebased(tunables.texts, base, after)
+    objection = tunables.objection(patch) if patch.edits else "it only undoes other patches"
+    if objection:
+        raise Refused(objection)
+    patch.slow_start = any(
+        re.search(r"\bcompile\b|flex_attention", edit.text) for edit in patch.edits
+    )
+    return patch

@@ -1,0 +1,1 @@
+"""Private. What the commands beside the five stages do, one file each."""

@@ -1,0 +1,1 @@
+"""Private. Records what an update computes, in an audit run."""

@@ -1,0 +1,1 @@
+"""Private. Keeps a trial from changing the user's files or remote stores, and caps its memory."""

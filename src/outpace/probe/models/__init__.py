@@ -1,0 +1,1 @@
+"""Private. Describes the job's model and optimizers, also when sharded, pipelined or quantised."""

@@ -1,0 +1,1 @@
+"""Private. Measures where the time of an update goes, in a profiling run."""

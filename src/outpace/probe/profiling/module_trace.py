@@ -1,0 +1,83 @@
+"""Fingerprints each module's input, output and gradients, in the order in which they appear."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from .. import channel
+from ..auditing import batches, sketch
+from ..locations import Locations
+from ..models.model import dtype_name
+from .nesting import Nesting
+
+
+class ModuleTrace:
+    """Records the fingerprints of each module's first call with gradients enabled."""
+
+    def __init__(self, where: Locations) -> None:
+        self._where = where
+        self._marks: dict[tuple[str, str], dict[str, Any]] = {}
+        self._hooks: list[Any] = []
+        self._nesting = Nesting(self._enter, self._leave)
+
+    def _enter(self, name: str, module: Any, args: Any) -> None:
+        if torch.is_grad_enabled() and (name, "input") not in self._marks:
+            location = self._where.nearest(sys._getframe())
+            self._mark(name, "input", location, self._nesting.current, _first(args))
+            for own, parameter in module.named_parameters(recurse=False):
+                self._on_gradient(
+                    parameter, f"{name}.{own}", "weight gradient", self._source(module), name
+                )
+
+    def _leave(self, name: str, module: Any, output: Any) -> None:
+        if torch.is_grad_enabled() and (name, "output") not in self._marks:
+            self._mark(name, "output", self._source(module), name, _first(output))
+            location = self._where.nearest(sys._getframe())
+            self._on_gradient(
+                _first(output), name, "output gradient", location, self._nesting.current
+            )
+
+    def _source(self, module: Any) -> str:
+        code = getattr(module.forward, "__code__", None)
+        own = code and self._where.written(code.co_filename, code.co_firstlineno, code.co_name)
+        return own or self._where.nearest(sys._getframe())
+
+    def _on_gradient(self, tensor: Any, *description: str) -> None:
+        if tensor is not None and tensor.requires_grad:
+            self._hooks.append(tensor.register_hook(functools.partial(self._mark, *description)))
+
+    def _mark(self, name: str, kind: str, location: str, maker: str, tensor: Any) -> None:
+        if tensor is not None and (name, kind) not in self._marks:
+            with torch.no_grad():
+                values = channel.pack(sketch.fingerprint(tensor))
+            measured = {
+                "shape": list(tensor.shape),
+                "dtype": dtype_name(tensor.dtype),
+                "values": values,
+            }
+            self._marks[name, kind] = {
+                "name": name,
+                "kind": kind,
+                "location": location,
+                "maker": maker,
+                **measured,
+            }
+
+    def report(self) -> dict[str, Any]:
+        self._nesting.close()
+        for hook in self._hooks:
+            hook.remove()
+        return {"marks": list(self._marks.values())}
+
+
+def _first(values: Any) -> Any:
+    tensors = [
+        tensor
+        for tensor in batches.outputs(values)
+        if tensor.is_floating_point() and not tensor.is_nested
+    ]
+    return tensors[0] if tensors else None

@@ -1,0 +1,1 @@
+"""Private. Finds the job's options, and checks that a change reached it."""

@@ -1,0 +1,1 @@
+"""Private. Why a launch failed, and what to do about it."""

@@ -1,0 +1,70 @@
+"""What every kind of isolation is given, and what it gives back."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class SandboxRequest:
+    project: Path
+    scratch: Path
+    """An empty folder of this launch's own."""
+    files: dict[str, bytes | None]
+    """The project files that the launch must see changed, with None for a removed one."""
+    caches: list[Path]
+    outputs: list[Path]
+    seal: "Seal | None" = None
+
+
+@dataclass(frozen=True)
+class Seal:
+    """The paths hidden from code that a model wrote. A sealed sandbox also has no network."""
+
+    hidden: list[Path]
+    shown: list[Path]
+    """Read-only folders inside hidden ones."""
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    scratch: Path
+    folder: Path
+    """Where the job starts."""
+    writable: list[Path]
+    prefix: list[str] = field(default_factory=list)
+    confine: Callable[[], None] | None = None
+    """Called in the child, between fork and exec."""
+    changes: Path | None = None
+    """The folder that receives the job's writes to `folder`, if that is not `folder` itself."""
+
+    @property
+    def diverted(self) -> Path:
+        """The scratch tree, which takes what the job writes outside its writable folders."""
+        return self.scratch / "diverted"
+
+    def new_paths(self) -> list[str]:
+        """Return the topmost files and folders that only the scratch tree has."""
+        found = []
+        for folder, folders, files in os.walk(self.diverted):
+            outside = Path("/", os.path.relpath(folder, self.diverted))
+            found += [
+                str(outside / name)
+                for name in folders + files
+                if not os.path.lexists(outside / name)
+            ]
+            folders[:] = [name for name in folders if os.path.isdir(outside / name)]
+        return found
+
+
+def write_files(root: Path, request: SandboxRequest) -> None:
+    for name, content in request.files.items():
+        if content is not None:
+            target = root / name
+            original = request.project / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            target.write_bytes(content)
+            if original.is_file():
+                target.chmod(original.stat().st_mode | 0o200)

@@ -1,0 +1,189 @@
+"""A Slurm allocation as a place.
+
+It is taken once, held from launch to launch, and taken again after a node is lost.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from outpace import clock
+from outpace.errors import JobError, OutpaceError
+from outpace.job.cluster import ResourceRequest
+from outpace.job.variant import Variant
+from outpace.run.failures.failure import LaunchFailed
+from outpace.run.places.gpus import Survey
+from outpace.run.places.place import Holding
+from outpace.run.places.slurm import link, step
+from outpace.run.places.slurm.queue import Claim
+from outpace.run.places.slurm.remote import Agents, RemoteExecution
+from outpace.run.workspace import ISOLATIONS, Workspace
+from outpace.units import count, duration
+
+_ATTEMPTS = 3
+_SECONDS_BETWEEN_QUESTIONS = (1.0, 30.0)
+
+
+class Allocation:
+    def __init__(
+        self,
+        workspace: Workspace,
+        folder: Path,
+        request: ResourceRequest,
+        deadline: float,
+        say: Callable[[str], None],
+    ) -> None:
+        self.workspace = workspace
+        self._request = request
+        self._deadline = deadline
+        self._say = say
+        self._claim = Claim(folder)
+        self._agents: Agents | None = None
+        self._holdings: list[Holding] = []
+        self.others: list[Allocation] = []
+        """The run's other allocations. While one of them is held, waiting for this costs time."""
+
+    @property
+    def name(self) -> str:
+        """The job and its nodes, since the same nodes may give another job other GPUs and cores."""
+        addresses = self.take().addresses
+        nodes = ",".join(address.node for address in addresses)
+        return f"job {addresses[0].job} on {nodes}"
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._agents or link.node_addresses(self._claim.folder))
+
+    @property
+    def holdings(self) -> list[Holding]:
+        if self._agents:
+            self._holdings[-1].held_seconds = time.time() - self._holdings[-1].started_at
+        return self._holdings
+
+    def open(self, variant: Variant, deadline: float) -> RemoteExecution:
+        outputs = [str(folder) for folder in self.workspace.protected]
+        return RemoteExecution(self.take(deadline), variant, outputs, self._after_a_loss)
+
+    def survey(self) -> Survey:
+        agents = self.take()
+        try:
+            found: list[Survey] = agents.call("survey")
+        except LaunchFailed:
+            self._after_a_loss()
+            raise
+        hardware = " and ".join(dict.fromkeys(survey.hardware for survey in found))
+        nodes = f"{count(len(found), 'node')} under Slurm"
+        if hardware:
+            nodes += f", each with {hardware}"
+        return Survey(gpus=[gpu for survey in found for gpu in survey.gpus], hardware=nodes)
+
+    def ask(self) -> None:
+        """Join the queue, unless an earlier invocation has a job there for the same resources."""
+        is_queued = self._claim.serves(self._request) and self._claim.waiting_for()
+        if is_queued or self._is_left_over():
+            return
+        self._claim.submit(self._request, self._deadline - clock.now())
+
+    def _is_left_over(self) -> bool:
+        held = self._claim.serves(self._request) and self._request.held_job
+        return bool(held and link.node_addresses(self._claim.folder))
+
+    def take(self, deadline: float = float("inf")) -> Agents:
+        """Return the allocation's agents, first queueing for it and connecting if necessary."""
+        log = ""
+        for _ in range(_ATTEMPTS):
+            if self._agents:
+                return self._agents
+            earlier = self._claim.ticket
+            self.ask()
+            addresses = self._wait(min(deadline, self._deadline))
+            again = self._claim.ticket is earlier and not self.others
+            if not (addresses and self._attach(addresses, again=again)):
+                log = self._claim.log() or log
+                self._claim.cancel()
+        if self._agents:
+            return self._agents
+        raise JobError(
+            "Outpace could not start on the nodes, or could not reach them, "
+            f"in {_ATTEMPTS} allocations.",
+            "This folder and Outpace itself must lie on a file system that the nodes share, "
+            "and this machine must be able to connect to them. "
+            "Otherwise run Outpace in a batch job.",
+            log,
+        )
+
+    def _wait(self, deadline: float) -> list[link.NodeAddress]:
+        started = time.monotonic()
+        asked_at = 0.0
+        said = ""
+        while not (addresses := link.node_addresses(self._claim.folder)):
+            alone = not any(other._agents for other in self.others)
+            if self.workspace.closing.is_set() or (not alone and clock.now() > deadline):
+                raise LaunchFailed("out_of_time", "was still in the queue when the time ran out")
+            with clock.paused() if alone else contextlib.nullcontext():
+                shortest, longest = _SECONDS_BETWEEN_QUESTIONS
+                interval = min(max(shortest, (time.monotonic() - started) / 10), longest)
+                if time.monotonic() - asked_at > interval:
+                    asked_at = time.monotonic()
+                    reason = self._claim.waiting_for()
+                    if reason is None:
+                        break
+                    if reason not in (said, "None") and asked_at - started > 3:
+                        remark = "; this time is not counted" if alone else ""
+                        self._say(f"waiting for Slurm ({reason}){remark}")
+                        said = reason
+                time.sleep(0.2)
+        return addresses
+
+    def _attach(self, addresses: list[link.NodeAddress], again: bool) -> bool:
+        assert self._claim.ticket is not None
+        workspace = self.workspace
+        names = [node_address.node for node_address in addresses]
+        variables = {step.NODES: ",".join(names)}
+        if name := self._request.resources.get("job-name"):
+            variables["SLURM_JOB_NAME"] = str(name)
+        try:
+            agents = Agents(addresses, (self._claim.folder / link.KEY).read_bytes())
+        except link.BROKEN:
+            return False
+        try:
+            kinds = agents.call("hello", workspace.project, workspace.wanted_isolation, variables)
+            workspace.settle_for(max(kinds, key=list(ISOLATIONS).index))
+        except (LaunchFailed, OutpaceError) as error:
+            agents.dismiss()
+            if isinstance(error, OutpaceError):
+                raise
+            return False
+        started_at = min(node_address.started_at for node_address in addresses)
+        queued = max(0.0, started_at - self._claim.ticket.asked_at)
+        gpus = sum(node_address.gpus for node_address in addresses)
+        self._holdings.append(
+            Holding(
+                job=addresses[0].job,
+                nodes=names,
+                gpus=gpus,
+                queued_seconds=queued,
+                started_at=started_at,
+            )
+        )
+        self._agents = agents
+        self._say(
+            f"reattached to {self.name}"
+            if again
+            else f"running as {self.name}, after {duration(queued)}"
+        )
+        return True
+
+    def _after_a_loss(self) -> None:
+        if self._agents and not self.workspace.closing.is_set():
+            self._say(f"{self.name} lost a node or ended, so another is asked for")
+        self.release()
+
+    def release(self) -> None:
+        self._holdings = self.holdings
+        agents = self._agents
+        self._agents = None
+        if agents:
+            agents.dismiss()
+        self._claim.cancel()

@@ -1,0 +1,206 @@
+"""The engine under `optimize`, `evolve` and `submit`, on a kind of work that launches nothing."""
+
+import fake_kind
+import pytest
+from fake_kind import FakeWork
+from judging import session_in
+
+from outpace.errors import OutpaceError
+from outpace.evolve.loop import evolve
+from outpace.job.locks import Locks
+from outpace.journal import tables
+from outpace.operations.recheck import recheck
+from outpace.operations.submit import submit
+from outpace.proposers.searcher import Searcher
+from outpace.search.strategy import Proposal, Search
+from outpace.stages.optimize import optimize
+from outpace.verify.verdict import Verdict
+from outpace.workloads import kinds
+
+SPEED = "speed: {env: SPEED, values: [2]}"
+
+
+@pytest.fixture
+def session(tmp_path, monkeypatch):
+    monkeypatch.setattr(kinds, "KINDS", [*kinds.KINDS, fake_kind.KIND])
+    monkeypatch.setenv("OUTPACE_HOME", str(tmp_path / "home"))
+    FakeWork.launches.clear()
+    (tmp_path / "job").mkdir()
+    with session_in(tmp_path / "job", "copy") as opened:
+        yield opened
+
+
+def describe(session, *settings):
+    text = f"command: work\nwork: {{fake: {{}}}}\nsettings: {{{', '.join(settings)}}}\n"
+    (session.project / "outpace.yaml").write_text(text)
+
+
+def fault(name):
+    return f"fault: {{env: FAULT, values: [{name}]}}"
+
+
+@pytest.fixture(params=["optimize", "evolve"])
+def search(request, session):
+    """Run one of the two commands, and return its outcome and its trials."""
+
+    def run(resume=False):
+        if request.param == "optimize":
+            done = optimize(session, None, {}, {}, resume, Locks())
+        else:
+            done = evolve(session, None, {}, {}, {}, resume, Locks())
+        assert recheck(done)[1] == []
+        return done.require(tables.OUTCOME), done.all(tables.TRIALS)
+
+    return run
+
+
+def test_a_gain_is_confirmed_by_fresh_pairs_in_alternating_order(session, search):
+    describe(session, SPEED)
+    outcome, _ = search()
+    assert (outcome.choice, outcome.speed, outcome.complete) == ({"speed": 2}, "faster", True)
+    assert outcome.speedup.estimate == pytest.approx(2, rel=0.01)
+    first, second, _ = session.journal.latest().all(FakeWork.pair_table)
+    assert first.candidate_first != second.candidate_first
+
+
+@pytest.mark.parametrize(("name", "status"), [("wrong", "different"), ("crash", "failed")])
+def test_a_faster_candidate_that_is_wrong_or_crashes_is_not_delivered(
+    session, search, name, status
+):
+    describe(session, SPEED, fault(name))
+    outcome, trials = search()
+    assert outcome.choice == {"speed": 2}
+    assert {trial.status for trial in trials if "fault" in trial.settings} - {"no_gain"} == {status}
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("wrong_when_timed", "different"), ("crash_when_timed", "failed")]
+)
+def test_a_finalist_that_fails_in_its_pairs_is_recorded_and_not_delivered(
+    session, search, name, status
+):
+    describe(session, fault(name))
+    outcome, trials = search()
+    assert (outcome.changes, outcome.speedup, outcome.complete) == ([], None, True)
+    assert [trial.status for trial in trials] == [status]
+
+
+def test_the_next_finalist_takes_the_place_of_one_that_fails(session):
+    describe(session, SPEED, fault("wrong_when_timed"))
+    optimize(session, None, {"trials": 0}, {}, False, Locks())
+    submit(session, None, {"speed": "2"}, alone=True, trusted=False)
+    submit(session, None, {"fault": "wrong_when_timed"}, alone=False, trusted=False)
+    assert optimize(session, None, {}, {}, True, Locks()).require(tables.OUTCOME).choice == {
+        "speed": 2
+    }
+
+
+def test_the_search_goes_on_after_its_only_finalist_fails(session, monkeypatch):
+    describe(session, SPEED, fault("wrong_when_timed"))
+    both = Proposal({"speed": 2, "fault": "wrong_when_timed"}, "both")
+    proposals = [both, None]
+    ask = Search.ask
+    monkeypatch.setattr(
+        Search, "ask", lambda *args, **kw: proposals.pop(0) if proposals else ask(*args, **kw)
+    )
+    done = optimize(session, None, {}, {}, False, Locks())
+    assert done.all(tables.TRIALS)[0].status == "different"
+    assert done.require(tables.OUTCOME).choice == {"speed": 2}
+
+
+def test_one_trial_is_made_even_if_its_confirmation_may_not_fit(session, monkeypatch):
+    describe(session, "speed: {env: SPEED, values: [2, 3]}")
+    monkeypatch.setattr(Searcher, "reserve", lambda *_: 1e9)
+    done = optimize(session, None, {}, {}, False, Locks())
+    (trial,) = done.all(tables.TRIALS)
+    assert done.require(tables.OUTCOME).choice == trial.settings
+
+
+def test_a_finalist_whose_checks_ran_out_of_time_is_left_for_a_resume(session, monkeypatch):
+    def cut_short(work, candidate, spare_seconds):
+        work._context.deadline = 0
+        return Verdict(result="unproven", level=None, checks=[])
+
+    describe(session, SPEED)
+    with monkeypatch.context() as patched:
+        patched.setattr(FakeWork, "verify_finalist", cut_short)
+        outcome = optimize(session, None, {}, {}, False, Locks()).require(tables.OUTCOME)
+    assert (outcome.changes, outcome.complete) == ([], False)
+    resumed = optimize(session, None, {}, {}, True, Locks())
+    assert resumed.require(tables.OUTCOME).choice == {"speed": 2}
+
+
+def test_a_lucky_trial_is_no_gain(session, search):
+    describe(session, fault("lucky"))
+    outcome, trials = search()
+    assert (trials[0].status, outcome.changes, outcome.speedup) == ("kept", [], None)
+    assert any("no sure gain" in note for note in outcome.notes)
+
+
+def test_a_resume_goes_on_from_the_stored_trials_and_pairs(session, search, monkeypatch):
+    describe(session, SPEED)
+    monkeypatch.setattr(FakeWork, "pairs_in_time", 2)
+    outcome, _ = search()
+    assert (outcome.speedup, outcome.complete) == (None, False)
+    monkeypatch.setattr(FakeWork, "pairs_in_time", None)
+    FakeWork.launches.clear()
+    assert search(resume=True)[0].speed == "faster"
+    assert FakeWork.launches == {"pair": 1}
+
+
+def test_a_confirmed_gain_stands_when_a_later_leader_is_not_confirmed(session):
+    describe(session, SPEED, fault("lucky"))
+    optimize(session, None, {"trials": 0}, {}, False, Locks())
+    submit(session, None, {"speed": "2"}, alone=True, trusted=False)
+    confirmed = optimize(session, None, {}, {}, True, Locks()).require(tables.OUTCOME)
+    assert submit(session, None, {"fault": "lucky"}, alone=False, trusted=False).best.speedup == 3
+    later = optimize(session, None, {}, {}, True, Locks()).require(tables.OUTCOME)
+    assert (later.choice, later.speedup) == ({"speed": 2}, confirmed.speedup)
+
+
+def test_a_submitted_setting_is_audited_even_if_it_is_slower(session):
+    describe(session, "speed: {env: SPEED, values: [0.1]}", fault("wrong"))
+    optimize(session, None, {"trials": 0}, {}, False, Locks())
+    done = submit(session, None, {"speed": "0.1", "fault": "wrong"}, alone=True, trusted=False)
+    assert (done.trial.status, done.trial.failed_checks, done.best) == (
+        "different",
+        ["answer"],
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    "locks",
+    [Locks(settings=["speed"]), Locks(settings=["SPEED"]), Locks(instruction="leave speed alone")],
+)
+def test_a_locked_setting_is_not_tried_even_after_a_resume(session, locks):
+    describe(session, SPEED)
+    optimize(session, None, {}, {}, False, locks)
+    run = optimize(session, None, {}, {}, True, Locks())
+    assert run.all(tables.TRIALS) == []
+    assert run.require(tables.SETUP).options.restrictions.as_flags == "--lock-setting=speed"
+
+
+def test_a_locked_folder_locks_the_settings_in_its_files(session):
+    (session.project / "conf").mkdir()
+    (session.project / "conf/a.yaml").write_text("workers: 1\n")
+    describe(session, "workers: {file: conf/a.yaml, key: workers, current: 1, values: [2]}")
+    assert len(optimize(session, None, {}, {}, False, Locks()).all(tables.TRIALS)) == 1
+    for locks in (Locks(files=["./conf/"]), Locks(topics=["loader"])):
+        assert optimize(session, None, {}, {}, False, locks).all(tables.TRIALS) == []
+
+
+@pytest.mark.parametrize(
+    "locks",
+    [
+        Locks(settings=["sped"]),
+        Locks(files=["trian.py"]),
+        Locks(files=[".."]),
+        Locks(topics=["data"]),
+    ],
+)
+def test_a_lock_that_names_nothing_stops_the_run(session, locks):
+    describe(session, SPEED)
+    with pytest.raises(OutpaceError, match="--lock-"):
+        optimize(session, None, {}, {}, False, locks)
+    assert not FakeWork.launches
