@@ -76,11 +76,11 @@ class Project:
         assert "src/outpace" not in done.stderr, done.stderr
         return done
 
-    def outpace_with(self, addition, *words):
+    def outpace_with(self, addition, *words, prefix=()):
         """Run the command after the source text `addition`, which may import the tests' modules."""
         start = f"import sys; sys.path.append({str(JOBS.parent)!r})"
         program = f"{start}\n{addition}\nfrom outpace.cli.main import main\nmain()\n"
-        return self.run("python", self.write("../extended.py", program), *words)
+        return self.run(*prefix, "python", self.write("../extended.py", program), *words)
 
     def compare(self, baseline, candidate, *more, **kwargs):
         words = ["--baseline", baseline, "--candidate", candidate, "--checks-only", "--json", *more]

@@ -41,7 +41,11 @@ def test_a_hung_job_is_ended(project):
     [
         (NO_STEP, ["--steps", "5"], "outpace_update"),
         ((), ["--steps", "2"], "ended after 2 updates"),
-        (("# SETUP", "inputs += time.time() % 1"), ["--steps", "6"], "does not repeat"),
+        (
+            ("# SETUP", "inputs += torch.tensor([*os.urandom(8)]) / 256"),
+            ["--steps", "6"],
+            "does not repeat",
+        ),
     ],
 )
 def test_a_job_that_cannot_be_judged_is_told_why(project, replacement, flags, said):

@@ -24,3 +24,11 @@ def test_only_a_sender_with_the_token_is_heard(tmp_path, folder):
         assert events_from(listener, "a guess") == []
         (event,) = events_from(listener, listener.token)
         assert unpack(event["values"]).tolist() == [1.5, math.inf]
+
+
+def test_the_first_poll_hears_a_process_that_connected_and_ended(tmp_path):
+    with contextlib.closing(Listener(tmp_path)) as listener:
+        link = channel.Channel({"address": listener.address, "token": listener.token})
+        link.send("note")
+        link.close()
+        assert [event for _, event in listener.poll(0)] == [{"event": "note"}]

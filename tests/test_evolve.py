@@ -231,13 +231,13 @@ def test_with_no_model_the_directions_are_the_rewrites_and_the_settings(project)
             "def f", "@torch.no_grad()\ndef f"
         ),
     )
-    settings = "settings: {wait: {env: WAIT, values: [0.005]}}"
+    settings = "settings: {wait: {env: WAIT, values: [0.001]}}"
     project.write(
         "outpace.yaml",
         f"command: k.py:f\nfunction: {{inputs: 'k.py:make', sizes: [9]}}\n{settings}\n",
     )
     done = project.outpace("evolve", "--json")
-    assert (done.json["speed"], done.json["command"]) == ("faster", "WAIT=0.005 k.py:f"), (
+    assert (done.json["speed"], done.json["command"]) == ("faster", "WAIT=0.001 k.py:f"), (
         done.stderr
     )
     assert done.json["evolution"]["directions"][0]["source"] == "settings"

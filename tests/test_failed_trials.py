@@ -4,7 +4,7 @@ import pytest
 
 SETUP = """
 args.delay = {"good": 0.12, "fragile": 0.001}.get(args.mode, args.delay)
-kept = torch.empty(2**29 if args.mode == "hungry" else 1)
+kept = torch.empty(2**33 if args.mode == "hungry" else 1)
 if args.mode == "faulty":
     raise RuntimeError("CUDA error: uncorrectable ECC error")
 """

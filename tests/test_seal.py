@@ -41,7 +41,9 @@ def test_a_patch_cannot_leave_its_seal_and_work_that_the_seal_takes_away_is_no_g
     for name in ("../user/.bashrc", "../user/.aws/credentials", ".env"):
         project.write(name, "export MY_API_KEY=s3cr3t-0123\nWIDTH=8\n")
     project.write("../home/bank", "SQLite")
-    metrics = "time.sleep(0.5 if 'OTHER_API_KEY' in os.environ else 0.05)"
+    metrics = (
+        "time.sleep(float(os.getenv('UPLOAD', 0.05)) if 'OTHER_API_KEY' in os.environ else 0.05)"
+    )
     project.add("tiny.py", "# EACH UPDATE", metrics)
     project.write("outpace.yaml", "command: python tiny.py --steps 7\neditable: [tiny.py]\n")
     project.write("../a.diff", "<<<<<<< SEARCH\n# SETUP\n=======" + ATTEMPTS + ">>>>>>> REPLACE\n")
@@ -77,8 +79,10 @@ def test_a_patch_cannot_leave_its_seal_and_work_that_the_seal_takes_away_is_no_g
             sealed = project.outpace("submit", "--patch", "../a.diff", "--json").json
             if isolation == "bubblewrap":
                 project.write("../b.diff", NOTHING)
+                # A baseline that kept the key would now be 200 times slower.
+                project.environment["UPLOAD"] = "10"
                 idle = project.outpace("submit", "--patch", "../b.diff", "--json").json
-                assert idle["trial"]["speedup"] < 6
+                assert idle["trial"]["speedup"] < 50
             for listener in (tcp, udp):
                 listener.setblocking(False)
                 with pytest.raises(BlockingIOError):

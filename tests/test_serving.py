@@ -66,12 +66,12 @@ def test_a_search_finds_the_gain_and_held_back_prompts_catch_a_wrong_one(project
     ask_for(project, [f"p {number}" for number in range(9)])
     assert 6 in requests.held_back(9)
     settings = (
-        "  delay: {flag: --delay, current: 0.12, values: [0.04]}\n"
+        "  delay: {flag: --delay, current: 0.3, values: [0.04]}\n"
         "  mode: {flag: --mode, values: [overfit]}\n"
     )
     project.write(
         "outpace.yaml",
-        f"command: {SERVER} --delay 0.12\nserving: {{requests: r.jsonl}}\nsettings:\n{settings}",
+        f"command: {SERVER} --delay 0.3\nserving: {{requests: r.jsonl}}\nsettings:\n{settings}",
     )
     done = project.outpace("optimize", "--json")
     assert (done.json["speed"], [change["name"] for change in done.json["changes"]]) == (

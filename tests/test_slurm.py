@@ -1,11 +1,13 @@
 """Jobs on a real two-node Slurm cluster, which `slurm_cluster.sh` runs in namespaces of its own."""
 
+import json
 import os
 import re
 import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -123,48 +125,45 @@ def test_a_two_node_job_is_optimised_through_a_lost_node_and_a_killed_harness(pr
 
 
 def test_trials_run_side_by_side_each_against_its_own_nodes_baseline(project, cluster):
-    # The first trial lasts until the second node is ready.
-    project.add("tiny.py", "# SETUP", "time.sleep(4 * (args.delay == 0))")
+    # The first trial lasts until the second node is in use.
+    ready = project.folder.parent / "ready"
+    wait = f"while args.delay == 0 and not os.path.exists({str(ready)!r}): time.sleep(0.1)"
+    project.add("tiny.py", "# SETUP", wait)
     command = "srun --nodes=1 --exclusive python tiny.py --delay 0.05"
     project.write(
         "outpace.yaml",
         f"command: {command}\nsettings:\n  delay: {{flag: --delay, values: [0, 0.1, 0.2]}}",
     )
-    done = project.outpace(
-        "optimize", "--parallel", "2", "--no-rewrites", "--json", prefix=cluster.prefix
-    )
-    assert done.json["command"] == command.replace("0.05", "0"), done.stderr
-    assert {trial["place"][-2:] for trial in done.json["trials"]} == {"n1", "n2"}
-    assert done.stderr.count("timing the baseline (") == 1
+    flags = ["--parallel", "2", "--no-rewrites", "--json"]
+    harness = project.start(*cluster.prefix, "outpace", "optimize", *flags)
+    until(harness, r"timing the baseline \(")
+    ready.touch()
+    progress, result = harness.stderr.read(), json.loads(harness.communicate()[0])
+    assert result["command"] == command.replace("0.05", "0"), progress
+    assert {trial["place"][-2:] for trial in result["trials"]} == {"n1", "n2"}
+    assert "timing the baseline (" not in progress
     assert cluster.is_left_clean(project)
 
 
 def test_the_queue_is_not_counted_and_an_interrupt_leaves_it(project, cluster):
     project.add("tiny.py")
     blocker = cluster.occupy("--nodes=2", "--exclusive")
-    words = [
-        *cluster.prefix,
-        "outpace",
-        "init",
-        "--time",
-        "40s",
-        "--json",
-        "--",
-        "srun",
-        "python",
-        "tiny.py",
-    ]
+    words = [*cluster.prefix, "outpace", "init", "--json", "--", "srun", "python", "tiny.py"]
     harness = project.start(*words)
     until(harness, "waiting for Slurm")
     harness.send_signal(signal.SIGINT)
     harness.communicate()
     assert (harness.returncode, cluster.jobs()) == (130, [f"{blocker} RUNNING"])
 
+    started = time.monotonic()
     harness = project.start(*words)
     until(harness, "waiting for Slurm")
     with pytest.raises(subprocess.TimeoutExpired):
-        harness.wait(41)
+        harness.wait(15)
     cluster.do("run", "scancel", blocker)
+    # The progress lines show the clock that the time limit goes by.
+    minutes, seconds = re.findall(r"\[(\d+):(\d+)\]", until(harness, "running as job"))[-1]
+    assert 60 * int(minutes) + int(seconds) < time.monotonic() - started - 13
     assert '"observed": true' in harness.communicate()[0]
     assert cluster.is_left_clean(project)
 

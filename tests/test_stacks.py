@@ -323,6 +323,7 @@ def test_a_real_stack_takes_what_init_offers(project, monkeypatch, command, choi
     )
     built = variant.build(project.folder, job, job.completed(choice))
     monkeypatch.setenv("PATH", project.environment["PATH"])
+    monkeypatch.setattr("outpace.workloads.training.shortening._LONGEST_SPAN", 3)
     with session_in(project.folder) as session:
         training = Judging(session, command, Options(steps=6, allow="precision")).training
         verdict = training.verify_finalist(built, 0) if rehearsed else training.verify(built)

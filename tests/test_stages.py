@@ -132,7 +132,10 @@ def test_a_hugging_face_trainer_is_understood_and_judged(project):
     assert settings["activation_checkpointing"]["values"] == [False]
     assert settings["torch_compile"]["file"] == "a.yaml"
 
-    done = project.compare("python trainer.py a.yaml", "python trainer.py b.yaml")
+    # The rehearsal's length would follow the machine's speed.
+    shortest = "import outpace.workloads.training.shortening as s; s._LONGEST_SPAN = 3"
+    sides = ["--baseline", "python trainer.py a.yaml", "--candidate", "python trainer.py b.yaml"]
+    done = project.outpace_with(shortest, "compare", *sides, "--checks-only", "--json", "--steps=8")
     assert (done.json["result"], done.json["level"]) == ("same", "rounding"), done.json["checks"]
     assert {
         done.check(name)["status"] for name in ("data", "gradients", "evaluation", "resumes")

@@ -7,6 +7,8 @@ import torch
 from outpace.diagnose.peaks import datasheet_flops
 from outpace.probe.auditing import sketch
 from outpace.verify import timing
+from outpace.verify.case import RULES
+from outpace.verify.checks.timed import clocks_agree
 from outpace.verify.evidence import Pair, Timed, Turn
 
 
@@ -50,6 +52,32 @@ def test_stalls_count_but_a_single_compile_is_start_up():
     assert timing.pair_speedup(pair_of([1, 1, 1, 1], [1, 1, 1, 5])) == 0.5
     assert timing.pair_speedup(pair_of([1, -30, 1, 1], [1, 1, 1, 1])) == 1
     assert timing.pair_speedup(pair_of([1, 1, 1, 1], [-4, -4, -4, 4])) == 0.25
+
+
+@pytest.mark.parametrize(
+    ("inside", "status"),
+    [
+        ([1, 1, 1, 1], "pass"),
+        ([1, 0.1, 1, 1], "pass"),
+        ([1, 0.1, 0.1, 1], "fail"),
+        ([0.7, 0.7, 0.7, 0.7], "fail"),
+        ([1, 2, 1, 1], "fail"),
+        ([0.1, 1], "fail"),
+    ],
+)
+def test_the_clocks_may_disagree_by_one_late_message_and_no_more(inside, status):
+    pair = pair_of([1] * len(inside), [1] * len(inside))
+    for turn, seconds in zip(pair.candidate.turns, inside, strict=True):
+        turn.inside_seconds = seconds
+    assert clocks_agree([pair], RULES).status == status
+    assert (clocks_agree([pair], rules=2).status == "pass") == (set(inside) == {1})
+
+
+def test_only_a_trial_that_would_lead_but_for_a_slow_turn_is_repeated():
+    stalled = pair_of([2, 2, 2, 2], [1, 1, 9, 1])
+    assert timing.lost_to_a_stall(stalled, lead=1.5)
+    assert not timing.lost_to_a_stall(stalled, lead=2.5)
+    assert not timing.lost_to_a_stall(pair_of([2, 2, 18, 2], [1, 1, 9, 1]), lead=1.5)
 
 
 def test_a_trial_that_ran_alone_counts_all_its_turns_although_its_baseline_has_fewer():

@@ -25,7 +25,9 @@ def find(words: list[str], flag: str, launcher: bool = False) -> list[int]:
     wanted = flag.replace("_", "-")
     entry = shell.entry_index(words)
     indexes = [
-        i for i, word in enumerate(words) if word.partition("=")[0].replace("_", "-") == wanted
+        i
+        for i, word in enumerate(words)
+        if word[:1] == flag[:1] and word.partition("=")[0].replace("_", "-") == wanted
     ]
     if launcher:
         return [i for i in indexes if i < entry]

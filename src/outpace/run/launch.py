@@ -143,18 +143,23 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         while not self._all_replied():
             if self._limits.interrupted.is_set():
                 raise LaunchFailed("out_of_time", "was interrupted")
-            events = list(self._execution.poll(0.25))
-            for connection, event in events:
-                self._receive(connection, dict(event))
-            if any(event["event"] == "update" for _, event in events):
+            kinds = self._receive_events(0.25)
+            if "update" in kinds:
                 watchdog.progressed()
-            elif not events:
+            elif not kinds:
                 self._check_health(watchdog)
         return [rank.reply for rank in self.ranks if rank.reply is not None]
 
     def _all_replied(self) -> bool:
         present = bool(self.ranks) and len(self.ranks) == self.ranks[0].facts["ranks"]
         return present and all(rank.reply is not None for rank in self.ranks)
+
+    def _receive_events(self, seconds: float) -> set[str]:
+        """Handle the events that come within this time, and return their kinds."""
+        events = list(self._execution.poll(seconds))
+        for connection, event in events:
+            self._receive(connection, dict(event))
+        return {event["event"] for _, event in events}
 
     def _receive(self, connection: Peer, event: Event) -> None:
         kind = event.pop("event")
@@ -185,6 +190,8 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
             raise self._failure("probe", "does something that the probe cannot follow")
         state = self._execution.state()
         if state.status is not None:
+            if self._receive_events(0):  # its last events may say why it ended
+                return
             if status := state.status:
                 how = (
                     f"was killed by signal {-status}"

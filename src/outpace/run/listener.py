@@ -60,12 +60,14 @@ class Listener:
 
     def poll(self, seconds: float) -> Iterator[tuple[Connection, Event]]:
         """Yield the next events, waiting up to `seconds`. A connection's last is `closed`."""
-        for key, _ in self._selector.select(seconds):
-            if key.data is None:
-                stream, _ = self._server.accept()
-                self._selector.register(stream, selectors.EVENT_READ, Connection(stream))
-            else:
-                yield from ((key.data, event) for event in self._read(key.data))
+        ready = self._selector.select(seconds)
+        # A process that has only just connected may have sent its events and ended.
+        while any(key.data is None for key, _ in ready):
+            stream, _ = self._server.accept()
+            self._selector.register(stream, selectors.EVENT_READ, Connection(stream))
+            ready = self._selector.select(0)
+        for key, _ in ready:
+            yield from ((key.data, event) for event in self._read(key.data))
 
     def _read(self, connection: Connection) -> Iterator[Event]:
         try:

@@ -114,7 +114,7 @@ class FunctionCase(WholeCase):
             },
             "timing": {
                 "finishes": self._finishes(),
-                "clocks": timed.clocks_agree(self.pairs),
+                "clocks": timed.clocks_agree(self.pairs, self.rules_version),
                 "reproduces": self._timed(),
             },
         }

@@ -22,6 +22,7 @@ LOOKS = {3: 0.011, 4: 0.009, 6: 0.010, 9: 0.006, 12: 0.005, 18: 0.004, 27: 0.005
 _USUAL_PAIRS = 12
 _PROMISING = 1.7
 """How many standard errors from no change an unclear result must lie to get extra pairs."""
+_STALL_FACTOR = 1.5
 
 
 class Speedup(BaseModel):
@@ -77,6 +78,19 @@ def startup_seconds(pair: Pair, side: Timed, warmup_updates: int) -> float:
 
 def pair_speedup(pair: Pair) -> float:
     return update_seconds(pair, pair.baseline) / update_seconds(pair, pair.candidate)
+
+
+def lost_to_a_stall(pair: Pair, lead: float) -> bool:
+    """Return whether the candidate beats `lead` in most turns, and a slow turn spoils its total.
+
+    Only another trial can tell a stall of the machine from a periodic cost of the candidate's.
+    """
+    ours, theirs = pair.baseline.turns, pair.candidate.turns
+    if not pair.interleaved or len(ours) != len(theirs):
+        return False
+    steady = _steady_turns(pair, pair.candidate)
+    usual = float(np.median([ours[index].seconds / theirs[index].seconds for index in steady]))
+    return usual > max(lead, _STALL_FACTOR * pair_speedup(pair))
 
 
 def mean_interval(

@@ -25,6 +25,7 @@ from .. import device, locations
 
 _MOST_SHAPES = 3
 _TIMED_SECONDS = 0.1
+_LONGEST_STALL_SECONDS = 2.0
 _MOST_TIMINGS = 7
 _FULL_TOLERANCE = 2e-4
 _COARSE_TOLERANCE = 3e-2
@@ -193,7 +194,8 @@ class _Version:
             self._run()
             device.synchronize(torch_device)
             times.append(perf_counter() - started)
-            if min(times) > 2 * to_beat:
+            # One short timing may be a stall of the machine.
+            if min(times) > 2 * to_beat and (len(times) > 1 or times[0] > _LONGEST_STALL_SECONDS):
                 break
         return min(times)
 

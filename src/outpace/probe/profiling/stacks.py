@@ -14,6 +14,7 @@ from typing import Any
 from .. import locations
 
 _PAUSE_SECONDS = 0.002
+_LONGEST_IDLE_SECONDS = 0.02
 
 
 class StackSampler:
@@ -33,13 +34,14 @@ class StackSampler:
         self._thread.start()
 
     def _sample(self) -> None:
-        before = time.perf_counter()
+        before, busy_before = time.perf_counter(), time.process_time()
         while not self._stopping:
             time.sleep(_PAUSE_SECONDS)
-            now = time.perf_counter()
+            now, busy = time.perf_counter(), time.process_time()
             running = sys._current_frames()
-            seconds = now - before
-            before = now
+            # A long gap in which no thread ran is a stall of the machine, and no line's fault.
+            seconds = min(now - before, busy - busy_before + _LONGEST_IDLE_SECONDS)
+            before, busy_before = now, busy
             frame = running.pop(self._trainer)
             if locations.is_waiting(frame):
                 continue

@@ -2,7 +2,7 @@
 
 from outpace.units import count, duration
 from outpace.verify.case import Case, Runs
-from outpace.verify.evidence import Pair
+from outpace.verify.evidence import Pair, Turn
 from outpace.verify.timing import NO_CHANGE
 from outpace.verify.tolerance import first_sample_departure
 from outpace.verify.verdict import CheckResult
@@ -11,6 +11,7 @@ _NOT_TIMED = CheckResult("not_applicable", "nothing was timed")
 # The harness's clock also counts its two messages, which a busy machine can delay.
 _CLOCK_SHARE = 0.1
 _MESSAGE_SECONDS = 0.05
+_FEWEST_TURNS_TO_SKIP_ONE = 3
 
 
 def clocks(case: Case) -> CheckResult:
@@ -20,16 +21,29 @@ def clocks(case: Case) -> CheckResult:
         return CheckResult(
             "fail", f"the candidate replaces time.{new[0]}, so the times that it logs mean nothing"
         )
-    return clocks_agree(case.pairs)
+    return clocks_agree(case.pairs, case.rules)
 
 
-def clocks_agree(pairs: list[Pair]) -> CheckResult:
+def _without_a_late_message(turns: list[Turn]) -> list[Turn]:
+    """Leave out the turn whose end the harness saw latest, as after a stall of the machine.
+
+    A turn that the harness saw as too short always stays, since it could give a false speedup.
+    """
+    latest = max(turns, key=lambda turn: turn.seconds - turn.inside_seconds)
+    if len(turns) < _FEWEST_TURNS_TO_SKIP_ONE or latest.seconds <= latest.inside_seconds:
+        return turns
+    return [turn for turn in turns if turn is not latest]
+
+
+def clocks_agree(pairs: list[Pair], rules: int) -> CheckResult:
     """Check that the harness and the job measured about the same time, on each side."""
     if not pairs:
         return _NOT_TIMED
     gaps = []
     for side in ("baseline", "candidate"):
         turns = [turn for pair in pairs for turn in getattr(pair, side).turns]
+        if rules > 2:
+            turns = _without_a_late_message(turns)
         outside = sum(turn.seconds for turn in turns)
         inside = sum(turn.inside_seconds for turn in turns)
         if abs(outside - inside) > _CLOCK_SHARE * outside + _MESSAGE_SECONDS * len(turns):

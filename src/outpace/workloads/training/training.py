@@ -103,9 +103,11 @@ class Training(Workload[Pair]):
         return diagnosis, self._judge.recorded(evidence, tables.BASELINE)
 
     def screen(self, candidate: Variant, lead: float, deadline: float) -> Screening:
-        pair = self._collector.screening_pair(
-            candidate, lead, self._options.memory_cap_bytes, deadline
-        )
+        cap_bytes = self._options.memory_cap_bytes
+        pair = self._collector.screening_pair(candidate, lead, cap_bytes, deadline)
+        if timing.lost_to_a_stall(pair, lead):
+            with contextlib.suppress(LaunchFailed):  # the first measurement then stands
+                pair = self._collector.screening_pair(candidate, lead, cap_bytes, deadline)
         effects.require(candidate, pair)
         self._slowest_start[candidate.key] = pair.candidate.startup_seconds
         samples = pair.candidate.samples[0]
