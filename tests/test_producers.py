@@ -37,9 +37,9 @@ def received(script):
 @pytest.mark.parametrize(("size", "padding"), [(0, 0), (2, 0), (6, 200_000)])
 def test_producers_of_unequal_speed_take_turns(size, padding):
     script = f"""
+queue = mp.Queue({size})
 from outpace.probe.repeating import producers
 producers._POLLS_FOR_MORE_PRODUCERS = 200  # a busy machine may pause between two starts
-queue = mp.Queue({size})
 for name, seconds in enumerate([0.02, 0.0, 0.01]):
     started(produce, queue, name, 100, seconds, {padding})
 show(queue, 30)
