@@ -6,6 +6,7 @@ variable SPEED, doubled by any patch, and its variable FAULT says how it misbeha
 
 from collections import Counter
 
+from outpace import clock
 from outpace.diagnose.diagnosis import Diagnosis
 from outpace.job.kinds import Section
 from outpace.journal import tables
@@ -57,6 +58,7 @@ class FakeWork(Workload[FakePair]):
     pair_table = Table("fake_pair", FakePair)
     machine = Machine(device="cpu", device_name="cpu", ranks=1, threads=1, cores=1, versions={})
     launches = Counter()  # noqa: RUF012
+    pair_seconds = 0.001
     pairs_in_time = None
     """Overrides the job's own, for a test that resumes."""
 
@@ -76,7 +78,7 @@ class FakeWork(Workload[FakePair]):
 
     def examine(self):
         diagnosis = Diagnosis.of_other_work(
-            self.machine, 1.0, 0.02, 0.001, 0.001, [("A call", "1 s")]
+            self.machine, 1.0, 0.02, 0.001, self.pair_seconds, [("A call", "1 s")]
         )
         return diagnosis, self._judge(self._baseline, tables.BASELINE, [])
 
@@ -92,10 +94,18 @@ class FakeWork(Workload[FakePair]):
             raise LaunchFailed("crashed", "exited with status 1", "MemoryError")
         return Screening(self._speed(candidate), 1, looks_same=False)
 
+    def launch_seconds(self, candidate):
+        return 1e6 if self._fault(candidate) == "long_launch" else None
+
     def verify(self, candidate):
+        if self._fault(candidate) == "long_audit":
+            self._context.deadline -= self._context.launch_deadline - clock.now()
+            raise LaunchFailed("out_of_time", "ran out of time")
         return self._judge(candidate, candidate.key, ["wrong"])
 
     def run_pair(self, candidate, number, candidate_first):
+        if self._fault(candidate) == "long_launch" or self._context.seconds_left < 1:
+            raise LaunchFailed("out_of_time", "ran out of time")
         if self.launches["pair"] >= (
             self.pairs_in_time or self._job.work["fake"].get("pairs_in_time", 1000)
         ):

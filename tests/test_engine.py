@@ -1,5 +1,7 @@
 """The engine under `optimize`, `evolve` and `submit`, on a kind of work that launches nothing."""
 
+from dataclasses import replace
+
 import fake_kind
 import pytest
 from fake_kind import FakeWork
@@ -128,6 +130,35 @@ def test_a_finalist_whose_checks_ran_out_of_time_is_left_for_a_resume(session, m
     assert (outcome.changes, outcome.complete) == ([], False)
     resumed = optimize(session, None, {}, {}, True, Locks())
     assert resumed.require(tables.OUTCOME).choice == {"speed": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "starts_slowly", "audited_in_its_trial"),
+    [("long_audit", False, True), ("long_audit", True, False), ("long_launch", True, True)],
+)
+def test_a_gain_is_not_lost_to_a_better_candidate_that_takes_too_long_to_confirm(
+    session, monkeypatch, name, starts_slowly, audited_in_its_trial
+):
+    slow = f"fault: {{env: FAULT, values: [{name}], slow_start: {starts_slowly}}}"
+    describe(session, SPEED, slow)
+    proposals = [Proposal({"speed": 2}, "first"), Proposal({"speed": 2, "fault": name}, "better")]
+    monkeypatch.setattr(Search, "ask", lambda *_, **__: proposals.pop(0) if proposals else None)
+    monkeypatch.setattr(FakeWork, "pair_seconds", 100)
+    if not audited_in_its_trial:
+        screen = FakeWork.screen
+        monkeypatch.setattr(
+            FakeWork, "screen", lambda *args: replace(screen(*args), looks_same=True)
+        )
+    outcome = optimize(session, None, {}, {}, False, Locks()).require(tables.OUTCOME)
+    assert FakeWork.launches["screen"] == 2
+    assert (outcome.choice, outcome.speed, outcome.complete) == ({"speed": 2}, "faster", False)
+    assert any("`--resume` goes on" in note for note in outcome.notes)
+
+
+def test_a_finalist_that_starts_slowly_is_confirmed_if_there_is_time(session):
+    describe(session, SPEED, "fault: {env: FAULT, values: [none], slow_start: true}")
+    outcome = optimize(session, None, {}, {}, False, Locks()).require(tables.OUTCOME)
+    assert (outcome.choice, outcome.complete) == ({"speed": 2, "fault": "none"}, True)
 
 
 def test_a_lucky_trial_is_no_gain(session, search):

@@ -1,5 +1,6 @@
 """What a proposer hands to the engine."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
@@ -42,6 +43,9 @@ class Candidate:
     lead: float
     """The speedup to beat."""
     deadline: float
+    """When its screening must end."""
+    audit_deadline: float = math.inf
+    """When its audits must end, so that an earlier trial's gain can still be confirmed."""
     always_audit: bool = False
     """Whether to audit it even if it cannot win or its sampled values are already known."""
     new: Collection[str] | None = None

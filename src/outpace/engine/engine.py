@@ -66,7 +66,7 @@ class Engine:
 
     def runner_for(self, choice: Choice) -> TrialRunner:
         on_cpu = self.diagnosis.machine.device == "cpu"
-        return TrialRunner(self.context.progress, self.workload, self.tunables_for(choice), on_cpu)
+        return TrialRunner(self.context, self.workload, self.tunables_for(choice), on_cpu)
 
     def seal(self) -> None:
         """Decide whether written code runs sealed. Call this before such code first runs.

@@ -60,7 +60,9 @@ def confirm_the_best(
     `after_a_rejection` may run more trials, such as of a finalist without the change at fault.
     """
     finals = _Finals(engine, proposer)
-    return finals.or_the_earlier(finals.confirm(after_a_rejection))
+    outcome = finals.confirm(after_a_rejection)
+    outcome.complete &= not finals.put_one_off
+    return finals.or_the_earlier(outcome)
 
 
 class _Finals:
@@ -69,6 +71,8 @@ class _Finals:
         self._proposer = proposer
         self._timed: list[Choice] = []
         """The finalists whose pairs this command has read."""
+        self.put_one_off = False
+        """Whether a better finalist was left for a resume."""
 
     def confirm(self, after_a_rejection: Callable[[], None]) -> Outcome:
         """Confirm the finalists in order, and return the outcome of the first that is correct.
@@ -82,7 +86,13 @@ class _Finals:
         while len(tried) < _MOST_FINALISTS and (trial := self._next(tried, skip_slow_starts)):
             tried.append(trial.settings)
             try:
-                if outcome := self._confirm(trial):
+                if self._gives_way(trial, tried):
+                    self.put_one_off = True
+                    engine.notes.append(
+                        f"{_described(trial)} starts too slowly to be confirmed in the time left. "
+                        "`--resume` goes on with it."
+                    )
+                elif outcome := self._confirm(trial):
                     return outcome
             except LaunchFailed as failure:
                 engine.runner_for(trial.settings).attribute(trial, failure)
@@ -108,6 +118,31 @@ class _Finals:
             if choice not in tried:
                 return trial.model_copy()
         return None
+
+    def _gives_way(self, trial: Trial, tried: list[Choice]) -> bool:
+        """Return whether the time left should go to a finalist that starts more quickly.
+
+        This is decided before any pair is timed, so it does not bias the interval.
+        """
+        engine = self._engine
+        context = engine.context
+        tunables = engine.tunables_for(trial.settings)
+        if not (
+            tunables.starts_slowly(trial.settings) and self._next(tried, skip_slow_starts=True)
+        ):
+            return False
+        candidate = tunables.variant(trial.settings)
+        try:
+            with context.launching_until(context.deadline - confirmation_seconds(engine.diagnosis)):
+                if engine.workload.verify(candidate).result != "same":
+                    return False
+        except LaunchFailed as failure:
+            if failure.cause != "out_of_time":
+                raise
+            return True
+        side_seconds = engine.diagnosis.pair_seconds / 2
+        pair_seconds = side_seconds + (engine.workload.launch_seconds(candidate) or side_seconds)
+        return min(timing.LOOKS) * pair_seconds > context.seconds_left
 
     def _confirm(self, trial: Trial) -> Outcome | None:
         """Verify and time one finalist, and return the outcome.

@@ -14,7 +14,7 @@ from outpace.run.failures.triage import Cause, Reading
 from outpace.search.results import Fate
 from outpace.units import size
 from outpace.verify.verdict import Verdict
-from outpace.workloads.context import Progress
+from outpace.workloads.context import Context
 from outpace.workloads.training.effects import NoEffect
 from outpace.workloads.workload import Workload
 
@@ -28,7 +28,7 @@ _FATES: dict[Cause, Fate] = {
 
 @dataclass(frozen=True)
 class TrialRunner:
-    progress: Progress
+    context: Context
     workload: Workload
     tunables: Tunables
     on_cpu: bool
@@ -58,7 +58,7 @@ class TrialRunner:
                 number=number, settings=settings, status="no_gain", reason=candidate.reason
             )
             trial.terms = self.tunables.options.terms
-            self.progress.doing(f"{name}{' again' if attempt else ''}: {trial.label}")
+            self.context.progress.doing(f"{name}{' again' if attempt else ''}: {trial.label}")
             try:
                 self._measure(trial, candidate)
             except LaunchFailed as failure:
@@ -116,7 +116,8 @@ class TrialRunner:
             self._audit(trial, variant, candidate)
 
     def _audit(self, trial: Trial, variant: Variant, candidate: Candidate) -> None:
-        self.reject_unless_same(trial, self.workload.verify(variant))
+        with self.context.launching_until(candidate.audit_deadline):
+            self.reject_unless_same(trial, self.workload.verify(variant))
         # Finding the first part that differs takes two launches, and only an author can use it.
         if trial.status == "different" and candidate.written:
             departure = self.workload.departure(variant)

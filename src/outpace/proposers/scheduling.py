@@ -65,7 +65,10 @@ def _start_a_trial(
             proposal = strategy.ask(deadline - clock.now(), quick=True) if is_first else None
         if proposal is None:
             return _out_of_time(seconds + reserve)
-    candidate = Candidate(proposal.point, proposal.reason, searcher.lead(), deadline)
+    audit_deadline = context.deadline - searcher.least_reserve()
+    candidate = Candidate(
+        proposal.point, proposal.reason, searcher.lead(), deadline, audit_deadline
+    )
     number = 0 if pool.works_side_by_side else len(engine.trials) + 1
     pool.start(place, proposal.point, functools.partial(engine.measure, candidate, number))
     return None

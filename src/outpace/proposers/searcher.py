@@ -111,6 +111,14 @@ class Searcher:
         factor = _SLOW_START_FACTOR if self.tunables.starts_slowly(choice) else 1
         return confirmation_seconds(diagnosis, pairs) * factor
 
+    def least_reserve(self) -> float:
+        """Return the seconds without which the gain found so far would be lost. With none, 0."""
+        factors = [
+            _SLOW_START_FACTOR if self.tunables.starts_slowly(trial.settings) else 1
+            for trial in self.finalists()
+        ]
+        return confirmation_seconds(self.engine.diagnosis) * min(factors, default=0)
+
     def learn(self, trial: Trial) -> None:
         if self.strategy and self.tunables.holds(point := self.tunables.point_of(trial)):
             self.strategy.tell(point, self.experience.result(trial))

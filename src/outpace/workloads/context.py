@@ -1,9 +1,11 @@
 """What every workload runs with: a workspace, a journal, a deadline and a progress display."""
 
 import contextlib
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -20,6 +22,7 @@ from outpace.verify.evidence import Machine
 Found = TypeVar("Found")
 
 _ALLOCATIONS = 3
+_earlier_deadline = ContextVar("earlier_deadline", default=math.inf)
 
 
 def despite_lost_nodes(launch: Callable[[], Found]) -> Found:
@@ -109,6 +112,20 @@ class Context:
     @property
     def seconds_left(self) -> float:
         return self.deadline - clock.now()
+
+    @property
+    def launch_deadline(self) -> float:
+        """When a launch that this thread starts must end."""
+        return min(self.deadline, _earlier_deadline.get())
+
+    @contextlib.contextmanager
+    def launching_until(self, deadline: float) -> Iterator[None]:
+        """Make this thread's launches in the block run out of time at `deadline`."""
+        token = _earlier_deadline.set(deadline)
+        try:
+            yield
+        finally:
+            _earlier_deadline.reset(token)
 
     @contextlib.contextmanager
     def spending(self, purpose: str) -> Iterator[Cost]:

@@ -62,7 +62,7 @@ def started(
     """Launch the variant, and yield the launch once it waits at its first gate."""
     limits = Limits(
         parse_seconds(job.timeout),
-        min(context.deadline, deadline or np.inf),
+        min(context.launch_deadline, deadline or np.inf),
         context.workspace.closing,
     )
     with Launch(context.places.current, variant, mode, limits) as launch:

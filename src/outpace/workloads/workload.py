@@ -157,6 +157,13 @@ class Workload(abc.ABC, Generic[PairRecord]):
         """
         return self.verify(candidate)
 
+    def launch_seconds(self, candidate: Variant) -> float | None:
+        """Return how long a launch of a verified candidate takes, if that has been measured.
+
+        Its trial has filled its caches by then.
+        """
+        return None
+
     @abc.abstractmethod
     def run_pair(self, candidate: Variant, number: int, candidate_first: bool) -> PairRecord:
         """Run both sides in fresh processes. Pairs are numbered from 1."""

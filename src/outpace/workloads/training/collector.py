@@ -7,6 +7,7 @@ from functools import cached_property
 
 import psutil
 
+from outpace import clock
 from outpace.job.spec import Job
 from outpace.job.variant import Variant, sha256
 from outpace.journal.tables import Model, Table
@@ -48,6 +49,8 @@ class Collector:
         self._job = job
         self._baseline = baseline
         self._updates = updates
+        self.audit_seconds: dict[str, float] = {}
+        """How long each variant's first audit took, by its key, if this command made it."""
 
     @property
     def _place(self) -> Place:
@@ -57,7 +60,7 @@ class Collector:
     def _limits(self) -> Limits:
         return Limits(
             parse_seconds(self._job.timeout),
-            self._context.deadline,
+            self._context.launch_deadline,
             self._context.workspace.closing,
         )
 
@@ -137,14 +140,17 @@ class Collector:
         self, variant: Variant, mode: Mode, plan: Plan, profile: bool = False, repeat: bool = False
     ) -> RecordRef:
         def launch() -> Audit:
+            started = clock.now()
             try:
-                return audits.audit(self._place, variant, self._limits, mode, plan, profile)
+                audit = audits.audit(self._place, variant, self._limits, mode, plan, profile)
             except LaunchFailed as failure:
                 # A job may be unable to run steered or lifted, which costs only that comparison.
                 needed = variant.key == self._baseline.key and not (mode.steering or mode.lifted)
                 if needed or not failure.is_the_variants:
                     raise
                 return Audit(failure=failure.summary)
+            self.audit_seconds.setdefault(variant.key, clock.now() - started)
+            return audit
 
         activity = (
             "measuring the tolerances" if mode.perturbation else f"auditing {self._whose(variant)}"

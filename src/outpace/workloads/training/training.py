@@ -167,6 +167,9 @@ class Training(Workload[Pair]):
             return evidence.model_copy(update={"not_rehearsed": why, "rehearsal_is_put_off": True})
         return evidence.model_copy(update={"not_rehearsed": why})
 
+    def launch_seconds(self, candidate: Variant) -> float | None:
+        return self._collector.audit_seconds.get(candidate.key)
+
     def run_pair(self, candidate: Variant, number: int, candidate_first: bool) -> Pair:
         return self._collector.confirming_pair(candidate, number, candidate_first)
 
