@@ -70,6 +70,8 @@ def main():
             choices = {"compile": rivals.compiling(tunables), "optuna": next(iter(best), None)}
             found |= {"rivals": {}, "optuna_trials": trials}
             for name, choice in choices.items():
+                if name == "compile" and choice is None:  # the table says "not measured"
+                    continue
                 plain = found["rivals"][name] = timed(context, tunables, choice or {}, False)
                 is_timed = "estimate" in plain
                 found["allocator"][name] = (
