@@ -1,4 +1,4 @@
-"""Judges each edit of the inference corpus with `outpace compare`, and prints a Markdown table.
+"""Judges each edit of the inference corpus, and prints a Markdown table.
 
 python benchmarks/inference_corpus/run.py [--workers N] [NAME...]
 
@@ -6,29 +6,31 @@ The exit code is 1 if any edit is misjudged.
 """
 
 import argparse
-import json
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from edits import EDITS, SCRIPTS, Edit
+
+from outpace.job.spec import Job
+from outpace.job.variant import Variant
+from outpace.journal.records import Options
+from outpace.workloads.inference.inference import InferenceWork
+from outpace.workloads.session import Budget, open_session
 
 
 @dataclass(frozen=True)
 class Outcome:
     edit: Edit
     result: str
-    """Outpace's result, or `error` if it gave none."""
     level: str | None = None
     failing: tuple[str, ...] = ()
     """The names of the checks that failed."""
-    why: str = ""
 
     @property
     def expected(self) -> str:
@@ -40,48 +42,36 @@ class Outcome:
         return self.result == self.expected
 
 
-def compare(edit: Edit) -> subprocess.CompletedProcess[str]:
-    """Run `outpace compare` on the script and its edited copy, in a temporary folder."""
-    baseline = f"{edit.script}.py"
-    candidate = f"{edit.script}_edited.py"
+class Quiet:
+    def doing(self, activity: str) -> None:
+        pass
+
+    def done(self, line: str) -> None:
+        pass
+
+
+def judge(edits: list[Edit]) -> list[Outcome]:
+    """Judge the edits of one script. They share the baseline's launches, as in a search."""
+    name = f"{edits[0].script}.py"
+    job = Job(command=shlex.join([sys.executable, name]), work={"inference": {}})
+    outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
-        project = Path(scratch, "project")
-        project.mkdir()
+        project = Path(scratch).resolve()
         shutil.copy(SCRIPTS / "texts.py", project)
-        (project / baseline).write_text(edit.original)
-        (project / candidate).write_text(edit.source())
-        return subprocess.run(
-            [
-                *(sys.executable, "-m", "outpace", "compare", "--checks-only", "--json"),
-                *("--baseline", shlex.join([sys.executable, baseline])),
-                *("--candidate", shlex.join([sys.executable, candidate])),
-            ],
-            cwd=project,
-            env={**os.environ, "OUTPACE_HOME": str(Path(scratch, "home"))},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
-
-
-def outcome_of(edit: Edit, done: subprocess.CompletedProcess[str]) -> Outcome:
-    try:
-        found = json.loads(done.stdout)
-    except json.JSONDecodeError:
-        why = f"Outpace gave no JSON, and exit code {done.returncode}. {done.stderr[-500:]}"
-        return Outcome(edit, "error", why=why)
-    if "error" in found:
-        return Outcome(edit, "error", why=found["error"]["cause"])
-    failing = tuple(check["name"] for check in found["checks"] if check["status"] == "fail")
-    why = " ".join(found.get("summary", [])[:2])
-    return Outcome(edit, found["result"], found["level"], failing, why)
-
-
-def judge(edit: Edit) -> Outcome:
-    outcome = outcome_of(edit, compare(edit))
-    mark = "ok  " if outcome.is_right else "MISS"
-    print(f"{mark} {edit.name}: {outcome.result}. {outcome.why}", file=sys.stderr, flush=True)
-    return outcome
+        shutil.copy(SCRIPTS / name, project)
+        with open_session(project, Quiet(), Budget(3600), "auto", lambda warning: False) as session:
+            context = session.begin("compare", job, Options())
+            work = InferenceWork(context, job, Variant(job.launch), Options())
+            for edit in edits:
+                verdict = work.verify(Variant(job.launch, {name: edit.source().encode()}))
+                failing = tuple(check.name for check in verdict.checks if check.status == "fail")
+                outcomes.append(Outcome(edit, verdict.result, verdict.level, failing))
+                mark = "ok  " if outcomes[-1].is_right else "MISS"
+                why = verdict.reason or "; ".join(
+                    check.detail for check in verdict.checks if "agree" in check.detail
+                )
+                print(f"{mark} {edit.name}: {verdict.result}. {why}", file=sys.stderr, flush=True)
+    return outcomes
 
 
 def row(outcome: Outcome) -> str:
@@ -118,7 +108,7 @@ def main() -> None:
         "names", nargs="*", help="the edits to judge, or scripts for all their edits (default: all)"
     )
     parser.add_argument(
-        "--workers", type=int, default=1, help="edits that are judged at once (default: 1)"
+        "--workers", type=int, default=1, help="scripts that are judged at once (default: 1)"
     )
     args = parser.parse_intermixed_args()
     known = sorted({name for edit in EDITS for name in (edit.name, edit.script)})
@@ -128,8 +118,12 @@ def main() -> None:
         parser.error(f"--workers must be at least 1, not {args.workers}")
     names = set(args.names or known)
     chosen = [edit for edit in EDITS if names & {edit.name, edit.script}]
-    with ThreadPoolExecutor(args.workers) as pool:  # no verdict here depends on speed
-        outcomes = list(pool.map(judge, chosen))
+    scripts = dict.fromkeys(edit.script for edit in chosen)
+    groups = [[edit for edit in chosen if edit.script == script] for script in scripts]
+    if args.workers > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    with ProcessPoolExecutor(args.workers) as pool:  # no verdict here depends on speed
+        outcomes = [outcome for found in pool.map(judge, groups) for outcome in found]
     print(table(outcomes))
     sys.exit(0 if all(outcome.is_right for outcome in outcomes) else 1)
 

@@ -34,13 +34,19 @@ _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def redact(text: str) -> str:
     """Remove secrets and terminal control codes from text that comes from a job or its files."""
-    for value in _secret_variables(8).values():
-        text = text.replace(value, "[redacted]")
+    text = without_known_secrets(text)
     text = _KEY_LINE.sub(lambda line: _LITERAL.sub("[redacted]", line[0]), text)
     text = _BARE.sub(r"\1[redacted]", text)
     text = _SECRET_VALUE.sub("[redacted]", text)
     text = _ASSIGNED.sub(r"\1[redacted]", text)
     return _CONTROL.sub("", text)
+
+
+def without_known_secrets(text: str) -> str:
+    """Remove the values of this process's secret variables, and nothing that only looks secret."""
+    for value in _secret_variables(8).values():
+        text = text.replace(value, "[redacted]")
+    return text
 
 
 def _secret_variables(shortest: int) -> dict[str, str]:

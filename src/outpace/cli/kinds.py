@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 Work = dict[str, Any]
-"""The section of `outpace.yaml` that the flags give, under its kind's name. Empty for training."""
+"""The section of `outpace.yaml` that the flags give, under its kind's name. Empty without any."""
 
 
 def _flags() -> dict[str, Flag]:
     names = "|".join(kind.name for kind in kinds.KINDS)
-    which = Flag("kind", str, "What the command is.  [default: training]", f"[{names}]")
+    which = Flag(
+        "kind", str, "What the command is.  [default: training or inference]", f"[{names}]"
+    )
     return {"kind": which} | {flag.key: flag for kind in kinds.KINDS for flag in kind.flags}
 
 
@@ -57,8 +59,10 @@ def with_work(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _work(typed: dict[str, Any], flags: dict[str, Flag]) -> Work:
-    if not typed or typed == {"kind": "training"}:
+    if not typed:
         return {}
+    if typed == {"kind": "training"}:
+        return {"training": {}}
     from pydantic import ValidationError
 
     implied = next((kind for kind in kinds.KINDS if kind.implied_by in typed), metric.KIND)

@@ -57,7 +57,12 @@ def optimize(
         model, model_url, model_timeout, no_rewrites, trust_patches, **budgets
     )
     with common.session(time, isolation, gpu_hours, parallel) as session:
-        if context.info_name == "search" and not resume and not words and not work:
+        if (
+            context.info_name == "search"
+            and not resume
+            and not words
+            and work.keys() <= {"training"}
+        ):
             run = stage.search_after_doctor(session, given, locks)
         else:
             run = stage.optimize(

@@ -3,7 +3,7 @@
 import functools
 import platform
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from importlib import resources
 from pathlib import PurePath
 from typing import Any
@@ -37,14 +37,19 @@ def options_of(facts: Facts) -> dict[str, Option]:
     return options
 
 
-def discover(facts: Facts) -> Job:
-    """Return the job as `outpace.yaml` describes it: its settings, editable files and locks."""
+def discover(facts: Facts, batch_sizes: Callable[[list[Option]], _Found] | None = None) -> Job:
+    """Return the job as `outpace.yaml` describes it: its settings, editable files and locks.
+
+    `batch_sizes` gives the batch settings of a job whose global batch need not stay the same.
+    """
     options = options_of(facts)
     found = [option for option in options.values() if option.passed]
     seen = _assumed_description(facts, options)
     plain = [option for option in found if not option.mechanism]
     batching = {}
-    if not any(option.mechanism == "micro_batch" for option in found):
+    if batch_sizes:
+        batching = dict(batch_sizes(plain))
+    elif not any(option.mechanism == "micro_batch" for option in found):
         batching = dict(_batching(plain, seen))
     settings = dict([*batching.items(), *_switches(plain, seen)])
     settings |= list(_repeated_for_deepspeed(settings, facts))

@@ -216,8 +216,11 @@ class Job(_Strict):
         return next(iter(self.sections), "training")
 
     def with_work(self, sections: Mapping[str, Section | dict[str, Any]]) -> "Job":
-        """Return the job with this section in place of any other, or unchanged if given none."""
-        if not sections:
+        """Return the job with this section in place of any other, or unchanged if given none.
+
+        Training has no section.
+        """
+        if not sections or "training" in sections:
             return self
         own = {name: sections.get(name) for name in _KINDS_WITH_A_KEY}
         others = {name: dict(section) for name, section in sections.items() if name not in own}

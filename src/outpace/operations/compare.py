@@ -4,11 +4,13 @@ from typing import Any
 
 from outpace.job import git, variant, yaml_file
 from outpace.job.command import Command
+from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.journal import tables
 from outpace.journal.records import Change, Options, Outcome
 from outpace.journal.store import Run
 from outpace.verify.verdict import Verdict
+from outpace.workloads.inference.detection import as_detected
 from outpace.workloads.session import Session
 from outpace.workloads.workload import class_of
 
@@ -30,6 +32,21 @@ def compare(
     job = written.with_work(work).model_copy(
         update={"command": baseline.command.text(), "settings": {}}
     )
+
+    def judged(known: Job) -> Run:
+        return _compare(session, known, baseline, candidate, given, checks_only)
+
+    return as_detected(session, baseline.command, job, work, judged)
+
+
+def _compare(
+    session: Session,
+    job: Job,
+    baseline: Variant,
+    candidate: Variant,
+    given: dict[str, Any],
+    checks_only: bool,
+) -> Run:
     options = Options.of(job, given)
     context = session.begin("compare", job, options, also=[candidate.command])
     workload = class_of(job)(context, job, baseline, options)

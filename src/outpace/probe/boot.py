@@ -14,6 +14,7 @@ from typing import Any
 from . import channel, imports
 from .auditing import saves, schedule
 from .confining import divert, memory_limit, preloaded, uploads
+from .inference import start as inference
 from .programs import counting
 from .rehearsing import loops
 from .repeating import seeds
@@ -48,6 +49,8 @@ def start() -> None:
         schedule.ask_to_resume(config["resume_from"])
     if config["count_updates"]:
         imports.after("torch", lambda torch: counting.install(config["temporary"]))
+    if config["inference"]:
+        inference.install(config)
     if config["observe"]:
         imports.around("torch", lambda torch: _attaching(config))
 

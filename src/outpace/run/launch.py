@@ -25,6 +25,7 @@ from outpace.units import count, duration
 _IDLE_SECONDS = 60.0
 _SECONDS_AFTER_FATAL = 20.0
 _SECONDS_BETWEEN_LOOKS = 5.0
+_SECONDS_OF_INFERENCE = 5.0
 _SECONDS_TO_START = 35.0
 """A job with no update by then is examined, and either ended or left to start slowly."""
 
@@ -92,6 +93,7 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         self.ranks: list[RankProcess] = []
         self._notes: dict[str, str] = {}
         self._lost_rank_at: float | None = None
+        self._model_ran_at: float | None = None
         self._execution.start(variant, mode)
         self._started_at = time.perf_counter()
 
@@ -134,6 +136,9 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
     def written(self, most_bytes: int) -> dict[str, bytes]:
         return self._execution.written(most_bytes)
 
+    def changed_files(self) -> dict[str, str]:
+        return self._execution.changed_files()
+
     def _exchange(self, order: str, **fields: Any) -> list[Event]:
         for rank in self.ranks:
             rank.reply = None
@@ -166,6 +171,8 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         rank = next((rank for rank in self.ranks if rank.connection == connection), None)
         if kind == "note":
             self._notes[event["what"]] = event["detail"]
+            if event["what"] == "model":
+                self._model_ran_at = self._model_ran_at or time.perf_counter()
         elif kind == "hold":  # the rank waits until the harness turns to this launch
             connection.send("advance")
         elif kind == "rank":
@@ -219,8 +226,16 @@ class Launch(contextlib.AbstractContextManager["Launch"]):
         if problem := watchdog.problem(state.output):
             raise self._failure("hung", problem)
         is_starting = self._is_observed and not (self.ranks or self._workspace.has_seen_update)
+        if is_starting and self._only_infers():
+            raise self._failure("unseen", "runs a model, and has no optimizer")
         if is_starting and time.perf_counter() > self._examine_at:
             self._examine_start()
+
+    def _only_infers(self) -> bool:
+        if not (self._workspace.may_only_infer and self._model_ran_at):
+            return False
+        has_waited = time.perf_counter() - self._model_ran_at > _SECONDS_OF_INFERENCE
+        return has_waited and self._notes.keys().isdisjoint({"optimizer", "backward"})
 
     def _examine_start(self) -> None:
         """End a job that will never show an update. For any other, report its progress once."""

@@ -58,5 +58,7 @@ class Mode:
     watched_lines: tuple[dict[str, list[int]], ...] = ()
     """Groups of lines, by file. The probe reports for each group whether any of its lines runs."""
     count_updates: bool = False
+    inference: bool = False
+    """Watch the calls of models, by the plan that the supervisor leaves in the job's TMPDIR."""
     observe: bool = True
     """False for a command that is only run in the workspace, such as the user's tests."""

@@ -55,6 +55,8 @@ class Workspace:
     """Shows the user a line of progress."""
     has_seen_update: bool = False
     """Whether any launch has made an update. From then on, a slow start needs no explanation."""
+    may_only_infer: bool = False
+    """Whether a job that runs a model for a while without an optimizer is taken to have none."""
     wanted_isolation: str = "auto"
     closing: threading.Event = field(default_factory=threading.Event)
     """Set when the run is interrupted, for the launches on other threads."""

@@ -6,11 +6,13 @@ from outpace.diagnose.diagnosis import Diagnosis
 from outpace.engine.tunables import Tunables
 from outpace.errors import UnobservableError
 from outpace.job import variant
+from outpace.job.patch import Patch
 from outpace.journal import tables
 from outpace.journal.records import Note, Offer
-from outpace.patches import rewrites, tested
+from outpace.patches import inference, rewrites, tested
 from outpace.run.failures.failure import LaunchFailed
 from outpace.units import count, duration, size
+from outpace.verify.inference.evidence import Script
 from outpace.workloads.context import Context
 from outpace.workloads.workload import Workload, class_of
 
@@ -46,7 +48,9 @@ def doctor(context: Context) -> tuple[Workload, Diagnosis]:
     )
     summary = ", ".join(diagnosis.facts[0]) if diagnosis.facts else usual
     context.progress.done(f"baseline: {summary}, isolated by {setup.isolation}")
-    if not run.has(tables.PROFILE) and not run.has(tables.NO_PROFILE):
+    if script := workload.model_calls():
+        _offer_for_inference(context, script)
+    elif not run.has(tables.PROFILE) and not run.has(tables.NO_PROFILE):
         _profile(context, workload, diagnosis)
     return workload, diagnosis
 
@@ -80,11 +84,33 @@ def _profile(context: Context, workload: Workload, diagnosis: Diagnosis) -> None
     if tunables.options.rewrites:
         with missing.unless_it_fails("the rewrites that need a trial", profile.missing):
             patches += tested.find(tunables.texts, scene, workload.try_blocks, profile.missing)
+    _offer(context, tunables, patches)
+    run.put(tables.SCENE, scene)
+    run.put(tables.PROFILE, profile)
+
+
+def _offer_for_inference(context: Context, script: Script) -> None:
+    tunables = Tunables.of(context.workspace.project, context.run)
+    failed: list[str] = []
+    patches = inference.find(tunables.texts, script, failed)
+    if {"files", "printed"} - set(tunables.options.waived):
+        failed += [
+            f"The rewrite `{patch.name}` was not tried: only the job's results could show that it "
+            "is right, and the job was stopped before them. Give it a smaller input."
+            for patch in patches
+            if patch.is_a_guess
+        ]
+        patches = [patch for patch in patches if not patch.is_a_guess]
+    if failed:
+        context.run.put(tables.NO_PROFILE, Note(text=" ".join(failed)))
+    _offer(context, tunables, patches)
+
+
+def _offer(context: Context, tunables: Tunables, patches: list[Patch]) -> None:
+    run = context.run
     for patch in patches:
         run.put(tables.OFFERS, Offer(patch=patch), patch.name)
         log.debug("rewrite %s is offered:\n%s", patch.name, tunables.diff(patch))
-    run.put(tables.SCENE, scene)
-    run.put(tables.PROFILE, profile)
     dimensions = Tunables.of(tunables.project, run).dimensions
     if names := [d.name for d in dimensions if d.name not in tunables.job.settings]:
         context.progress.done(

@@ -12,12 +12,13 @@ from outpace.job.facts import Description
 from outpace.job.spec import Job
 from outpace.run.failures.failure import LaunchFailed
 from outpace.units import count
+from outpace.workloads.inference.detection import as_detected
 from outpace.workloads.session import Session
 from outpace.workloads.training.observing import facts_from
 from outpace.workloads.workload import class_of
 
 Work = Mapping[str, Any]
-"""The section of `outpace.yaml` that the flags give, under its kind's name. Empty for training."""
+"""The section of `outpace.yaml` that the flags give, under its kind's name. Empty without any."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def init(session: Session, command: Command, force: bool, work: Work) -> Initial
         )
     problem = None
     try:
-        job = _ask_the_job(session, command, Job().with_work(work))
+        job = _ask_the_job(session, command, Job().with_work(work), work)
     except LaunchFailed as failure:
         if failure.cause == "missing":
             raise
@@ -48,7 +49,7 @@ def init(session: Session, command: Command, force: bool, work: Work) -> Initial
         parsed = Description.model_validate_json(failure.notes.get("description", "{}"))
         job = discovery.discover(facts_from(session.project, command, parsed)).with_work(work)
     # After a failure, write no empty file, and keep the user's own, which may be the better one.
-    is_written = problem is None or (bool(job.settings or work) and not path.exists())
+    is_written = problem is None or (bool(job.settings or job.sections) and not path.exists())
     if is_written:
         write_whole(path, yaml_file.text(job).encode())
     return Initialised(job, is_written, problem)
@@ -70,7 +71,7 @@ def job_for(session: Session, command: Command | None, work: Work) -> Job:
         session.progress.done(
             f"{yaml_file.NAME} is for another command, so its settings are not used"
         )
-    job = _ask_the_job(session, command, written)
+    job = _ask_the_job(session, command, written, work)
     locks = written.locked
     held = {*locks.model, *locks.data, *locks.optimizer}
     free = {
@@ -92,8 +93,11 @@ def job_for(session: Session, command: Command | None, work: Work) -> Job:
     return job
 
 
-def _ask_the_job(session: Session, command: Command, written: Job) -> Job:
-    job = class_of(written).discover(session, command, written).with_work(written.sections)
+def _ask_the_job(session: Session, command: Command, written: Job, work: Work) -> Job:
+    def discovered(known: Job) -> Job:
+        return class_of(known).discover(session, command, known).with_work(known.sections)
+
+    job = as_detected(session, command, written, work, discovered)
     session.progress.done(
         f"found {count(len(job.settings), 'setting')}: {', '.join(job.settings) or 'none'}"
     )

@@ -1,11 +1,12 @@
 """The registry of the kinds of work."""
 
 from outpace.errors import OutpaceError
-from outpace.workloads import function, metric, serving, training
+from outpace.workloads import function, inference, metric, serving, training
 from outpace.workloads.kind import Kind
 
 KINDS = [
     training.KIND,
+    inference.KIND,
     serving.KIND,
     function.KIND,
     metric.KIND,

@@ -29,6 +29,7 @@ from outpace.run.failures.failure import LaunchFailed, unless_out_of_time
 from outpace.verify import timing
 from outpace.verify.case import Terms
 from outpace.verify.evidence import Machine
+from outpace.verify.inference.evidence import Script
 from outpace.verify.score_types import Score
 from outpace.verify.verdict import Verdict
 from outpace.verify.whole_case import WholeCase
@@ -135,6 +136,10 @@ class Workload(abc.ABC, Generic[PairRecord]):
         """Compare the baseline with itself, to find its cost, its noise and the checks that run."""
 
     def profile(self, subject: Variant, trace: Path | None = None) -> tuple[Profile, Scene] | None:
+        return None
+
+    def model_calls(self) -> Script | None:
+        """Return how the baseline calls its models, if it is a script that only runs them."""
         return None
 
     def try_blocks(self, blocks: list[Block]) -> list[list[Tried]]:

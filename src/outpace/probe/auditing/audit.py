@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import channel, device, patching
+from ..inference.signs import Signs
 from ..locations import Locations
 from ..models import copies, engines, model, pipelines, quantised
 from ..models.engines import WatchedEngine
@@ -43,6 +44,7 @@ class Auditor:
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
         self._calls = OutermostCalls(self._enter_module, self._leave_module)
+        self._signs = Signs(config)
         self._watch = Stopwatch()
         self._model = model.JobModel()
         self._update = self._new_update()
@@ -93,6 +95,7 @@ class Auditor:
             lifting.install(self._config["lifted_casts"])
         self._first_values.install()
         self._calls.install()
+        self._signs.install()
         self.workers.install()
         patching.wrap_unless_compiling(torch.autograd, "backward", self._backward)
         patching.wrap_unless_compiling(torch.autocast, "__enter__", self._enter_autocast)
@@ -152,6 +155,7 @@ class Auditor:
         return self._timed("data")(original, iterator)
 
     def _enter_module(self, module: Any, args: Any, kwargs: Any) -> Any:
+        self._signs.see_call(module)
         first = next(module.parameters(), None)
         if first is None or first.is_meta:
             return None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from outpace.run.isolation import managers, refusals
 
 _MARKER = 'getattr(torch, "outpace_update", lambda model: None)(model)'
-_TRAINING_COMMAND = "Give Outpace the command that trains."
+_USUAL_COMMAND = "Give Outpace a command that trains a torch model, or runs one."
 _REFUSED_WRITE = re.compile(
     r"Read-only file system|Permission denied|readonly database|cross-device link"
 )
@@ -71,13 +71,18 @@ def without_update(notes: Mapping[str, str]) -> tuple[str, str]:
             "it computed gradients but never stepped a torch optimizer",
             f"If it changes its weights by hand, add this line just after it does: {_MARKER}",
         )
+    if "model" in notes:
+        return (
+            "it ran a model but never stepped an optimizer",
+            "If it is an inference script, add `--kind inference`.",
+        )
     if "torch" in notes:
-        return "it imported torch but never stepped an optimizer", _TRAINING_COMMAND
+        return "it imported torch but ran no model and never stepped an optimizer", _USUAL_COMMAND
     without_flags = "Run Python 3.9 or later without -I, -E or -S, and outside a container."
     if "no_library" in notes or "python" not in notes:
         without_flags += " Add to PYTHONPATH rather than replace it."
     if "unprobed" in notes:
         return "it runs torch in a Python process that did not load the probe", without_flags
     if "python" in notes:
-        return "it never imported torch", _TRAINING_COMMAND
+        return "it never imported torch", _USUAL_COMMAND
     return "no Python process loaded the probe", without_flags

@@ -76,6 +76,10 @@ def prepare(request: SandboxRequest) -> Sandbox:
         [request.scratch, *overlaid, *request.caches],
         words,
         changes=upper,
+        output_changes={
+            output: request.scratch / f"upper{number}"
+            for number, output in enumerate(request.outputs)
+        },
     )
 
 

@@ -1,6 +1,7 @@
 """What every kind of isolation is given, and what it gives back."""
 
 import os
+import stat
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,11 +39,32 @@ class Sandbox:
     """Called in the child, between fork and exec."""
     changes: Path | None = None
     """The folder that receives the job's writes to `folder`, if that is not `folder` itself."""
+    output_changes: dict[Path, Path] = field(default_factory=dict)
+    """The folder that receives the writes to each output folder that has an overlay."""
 
     @property
     def diverted(self) -> Path:
         """The scratch tree, which takes what the job writes outside its writable folders."""
         return self.scratch / "diverted"
+
+    def changed_files(self, project: Path, since: float) -> dict[str, str]:
+        """Return where each file lies that was written after `since`, by the job's name for it.
+
+        A name is relative if the file is in the project.
+        """
+        roots = {upper: output for output, upper in self.output_changes.items()}
+        roots |= {self.changes or self.folder: project, self.diverted: Path("/")}
+        found = {}
+        for root, stands_for in roots.items():
+            for path in (
+                Path(folder, name) for folder, _, names in os.walk(root) for name in names
+            ):
+                status = path.lstat()
+                if stat.S_ISREG(status.st_mode) and status.st_ctime > since:
+                    name = stands_for / path.relative_to(root)
+                    inside = name.is_relative_to(project)
+                    found[str(name.relative_to(project) if inside else name)] = str(path)
+        return found
 
     def new_paths(self) -> list[str]:
         """Return the topmost files and folders that only the scratch tree has."""

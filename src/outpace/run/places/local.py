@@ -155,6 +155,9 @@ class LocalExecution:
         newest = [path for _, path in sorted(fresh, reverse=True)[:_MOST_FILES] if path.is_file()]
         return {path.relative_to(root).as_posix(): path.read_bytes() for path in newest}
 
+    def changed_files(self) -> dict[str, str]:
+        return self.sandbox.changed_files(self._workspace.project, self._prepared_at)
+
     def stop(self) -> None:
         processes.send(self._processes(), signal.SIGKILL)
         for process, _ in self._started:

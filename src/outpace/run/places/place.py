@@ -57,6 +57,9 @@ class Execution(Protocol):
     def written(self, most_bytes: int) -> dict[str, bytes]:
         """Return the newest files that the job wrote in its folder, each at most `most_bytes`."""
 
+    def changed_files(self) -> dict[str, str]:
+        """Return where the first node holds each file that the job wrote, by the job's name."""
+
     def stop(self) -> None: ...
 
     def close(self) -> None: ...

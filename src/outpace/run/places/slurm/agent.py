@@ -309,6 +309,9 @@ class _Node:
     def written(self, most_bytes: int) -> dict[str, bytes]:
         return self._running.written(most_bytes)
 
+    def changed_files(self) -> dict[str, str]:
+        return self._running.changed_files()
+
     def survey(self) -> gpus.Survey:
         return gpus.survey()
 

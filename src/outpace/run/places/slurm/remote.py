@@ -186,6 +186,9 @@ class RemoteExecution:
             for name, data in files.items()
         }
 
+    def changed_files(self) -> dict[str, str]:
+        return dict(self._call("changed_files")[0])
+
     def stop(self) -> None:
         self._call("stop")
 

@@ -1,0 +1,1 @@
+"""Private. Watches a script that only runs models."""

@@ -1,0 +1,1 @@
+"""Private. Judges a script that only runs models."""

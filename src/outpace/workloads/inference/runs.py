@@ -1,0 +1,160 @@
+"""Makes the audits and timed runs of an inference script, and keeps them in the journal."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from outpace.job.spec import Job
+from outpace.job.variant import Variant
+from outpace.journal import tables
+from outpace.journal.tables import Table
+from outpace.run.failures.failure import LaunchFailed
+from outpace.run.launch import Limits
+from outpace.units import parse_seconds
+from outpace.verify.evidence import Record
+from outpace.verify.inference import bounds
+from outpace.verify.inference.evidence import Script
+from outpace.workloads.context import Context
+from outpace.workloads.inference import launching, slicing
+from outpace.workloads.inference.plan import Coverage, Plan, Slice
+
+_LAUNCHES = 36
+"""A slice's work takes this share of the budget: a search makes about 24 launches."""
+_LEAST_SECONDS = 10.0
+_MOST_SECONDS = 120.0
+
+
+class _Sliced(Record):
+    slice: Slice
+    audit: Script
+
+
+_SLICED = Table("slice", _Sliced)
+_SCRIPTS = Table("script", Script)
+
+
+class Runs:
+    def __init__(self, context: Context, job: Job, baseline: Variant) -> None:
+        self._context = context
+        self._job = job
+        self._baseline = baseline
+        self._stored: dict[str, Script] = {}
+
+    @property
+    def _limits(self) -> Limits:
+        context = self._context
+        timeout = parse_seconds(self._job.timeout)
+        return Limits(timeout, context.launch_deadline, context.workspace.closing)
+
+    @cached_property
+    def _sliced(self) -> _Sliced:
+        context = self._context
+
+        def audit(part: Slice, seconds: float) -> Script:
+            plan = Plan(audit=True, most_seconds=seconds)
+            place = context.places.current
+            ended = launching.run_once(place, self._baseline, self._limits, plan, part, [])
+            if ended.trains or not part.described:
+                ended.require_inference()
+            return ended.script
+
+        def data_files(opened: list[str]) -> Slice:
+            return launching.data_files(
+                context.places.current, self._baseline, self._limits, opened
+            )
+
+        def choose() -> _Sliced:
+            seconds = min(max(context.seconds_left / _LAUNCHES, _LEAST_SECONDS), _MOST_SECONDS)
+            part, script = slicing.choose(audit, data_files, seconds)
+            if part.described:
+                context.progress.done(f"the job is long, so {part.described}")
+            return _Sliced(slice=part, audit=script)
+
+        return context.collect(_SLICED, "", "audit", "auditing the baseline", choose)
+
+    @property
+    def slice(self) -> Slice:
+        return self._sliced.slice
+
+    @property
+    def baseline(self) -> Script:
+        """The baseline's audit."""
+        return self._sliced.audit
+
+    def _run(self, variant: Variant, plan: Plan) -> Script:
+        known = {file.digest: file for file in self.baseline.files.values()}
+        place = self._context.places.current
+        ended = launching.run_once(place, variant, self._limits, plan, self.slice, list(known))
+        script = ended.script
+        # The reference is compared with the candidate too, so it needs the contents.
+        if plan.perturbation:
+            script.files = {name: known.get(f.digest, f) for name, f in script.files.items()}
+        return script
+
+    def _or_failure(self, variant: Variant, plan: Plan) -> Script:
+        try:
+            return self._run(variant, plan)
+        except LaunchFailed as failure:
+            if variant.key == self._baseline.key or not failure.is_the_variants:
+                raise
+            return Script(failure=failure.summary)
+
+    def _collect(
+        self, key: str, purpose: str, activity: str, variant: Variant, plan: Plan
+    ) -> Script:
+        if key not in self._stored:
+            self._stored[key] = self._context.collect(
+                _SCRIPTS, key, purpose, activity, lambda: self._or_failure(variant, plan)
+            )
+        return self._stored[key]
+
+    def _following(self, unit: float) -> Plan:
+        """Return the plan of an audit that chooses the baseline's tokens."""
+        generations = [
+            g.to_follow() for g in self.baseline.generations
+        ]
+        return Plan(audit=True, generations=generations, near_tie=bounds.near_tie(unit))
+
+    def reference(self, unit: float) -> Script:
+        """Return the baseline's audit with its weights perturbed by `unit`."""
+        plan = self._following(unit)
+        plan.perturbation = unit
+        plan.most_calls = self.slice.calls or None
+        activity = "measuring the tolerances"
+        return self._collect(f"reference/{unit}", "audit", activity, self._baseline, plan)
+
+    def audit(self, variant: Variant) -> Script:
+        if variant.key == self._baseline.key:
+            return self.baseline
+        may_be_coarser = self._context.run.require(tables.SETUP).options.allow in (
+            "precision",
+            "quality",
+        )
+        unit = bounds.unit(self.baseline.formats, ["bfloat16"] if may_be_coarser else [])
+        plan = self._following(unit)
+        plan.coverage = Coverage.of(self.baseline) if self.slice.calls else None
+        return self._collect(variant.key, "audit", "auditing the candidate", variant, plan)
+
+    def _timing(self, variant: Variant) -> Plan:
+        """Return the plan of a timed run, which is stopped where the variant's audit was."""
+        if not self.slice.calls:
+            return Plan()
+        audit = self.audit(variant)
+        if audit.failure:
+            failure = LaunchFailed("crashed", audit.failure)
+            failure.variant_key = variant.key
+            raise failure
+        return Plan(most_calls=audit.calls if audit.was_stopped else None)
+
+    def trial(self, variant: Variant) -> Script:
+        plan = self._timing(variant)
+        with self._context.spending("trial"):
+            return self._run(variant, plan)
+
+    def timed_or_failure(self, variant: Variant) -> Script:
+        return self._or_failure(variant, self._timing(variant))
+
+    def baseline_here(self, sealed: bool) -> Script:
+        """Return a timed run of the baseline at this thread's place."""
+        key = f"timed/{self._context.places.current.name}/{sealed}"
+        variant = replace(self._baseline, sealed=sealed)
+        return self._collect(key, "doctor", "timing the baseline", variant, self._timing(variant))

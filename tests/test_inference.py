@@ -1,0 +1,201 @@
+"""Judges and optimises real scripts that only run models."""
+
+import contextlib
+import sys
+
+import pytest
+from conftest import new_project
+from judging import session_in
+
+from outpace.job.command import Command
+from outpace.job.spec import Job
+from outpace.job.variant import Intent, Variant
+from outpace.journal.records import Options
+from outpace.workloads.inference import runs
+from outpace.workloads.inference.inference import InferenceWork
+
+pytestmark = pytest.mark.slow
+
+
+def with_texts(project, count=40):
+    lines = [f"text {number} " + "word " * (number % 7) for number in range(count)]
+    project.write("texts.txt", "\n".join(lines) + "\n")
+    return project
+
+
+@contextlib.contextmanager
+def judging(project, name, more="", isolation="auto"):
+    """Yield a function that judges the job with more words, or with replacements in its source."""
+    job = Job(command=f"{sys.executable} {name} {more}", work={"inference": {}})
+    with session_in(project.folder, isolation) as session:
+        context = session.begin("compare", job, Options())
+        work = InferenceWork(context, job, Variant(job.launch), Options())
+
+        def judge(*replacements, words=""):
+            text = (project.folder / name).read_text()
+            for old, new in zip(replacements[::2], replacements[1::2], strict=True):
+                assert old in text
+                text = text.replace(old, new)
+            files = {name: text.encode()} if replacements else {}
+            command = Command.from_text(f"{job.command} {words}")
+            verdict = work.verify(Variant(command, files, intent=Intent(is_by_rules=not files)))
+            return verdict, {check.name: check for check in verdict.checks}
+
+        yield judge
+
+
+@pytest.fixture(scope="module")
+def embedding(tmp_path_factory):
+    project = with_texts(new_project(tmp_path_factory.mktemp("embedding")))
+    project.add("embed.py")
+    with judging(project, "embed.py") as judge:
+        yield judge
+
+
+BATCHED = "--batch-size 16"
+
+
+@pytest.mark.xdist_group("embedding")
+def test_batches_padding_and_the_outputs_name_may_change(embedding):
+    verdict, checks = embedding(words=f"{BATCHED} --out other.npy")
+    assert (verdict.result, verdict.level) == ("same", "rounding")
+    assert checks["samples"].detail.startswith("40 samples agree")
+    assert checks["files"].status == checks["printed"].status == "pass"
+
+
+@pytest.mark.xdist_group("embedding")
+@pytest.mark.parametrize(
+    ("edit", "check", "said"),
+    [
+        (("Encoder().eval()", "Encoder()"), "samples", "dropout is on in the candidate"),
+        (("model(tokens, attention_mask=mask)", "model(tokens)"), "samples", "differs for"),
+        (("text.encode())", "text.encode()[:30])"), "samples", "skipped, cut or changed"),
+        (("(hidden * mask[..., None])", "hidden"), "files", "vectors.npy differs"),
+        (
+            ("texts = file.read().splitlines()", "texts = sorted(file.read().splitlines())"),
+            "files",
+            "vectors.npy",
+        ),
+        (("np.save(args.out, result)", ""), "files", "is not written"),
+        (("result.mean()", "result.max()"), "printed", "mean"),
+        (("model = Encoder().eval()", "model = Encoder().eval().double()"), "precision", "float64"),
+    ],
+)
+def test_a_wrong_edit_fails_the_check_that_names_it(embedding, edit, check, said):
+    verdict, checks = embedding(*edit, words=BATCHED)
+    assert verdict.result == "different"
+    assert checks[check].status == "fail"
+    assert said in checks[check].detail
+
+
+def test_sampled_text_is_compared_by_its_distributions(project):
+    project.add("sample.py", "# SEED", "torch.seed()")
+    with judging(project, "sample.py") as judge:
+        verdict, checks = judge("[generate(model, 1)[0] for _ in range(3)]", "generate(model, 3)")
+        assert verdict.result == "same"
+        assert "3 texts agree" in checks["generations"].detail
+        assert "distribution at each position" in checks["generations"].detail
+        assert "distribution differs" in judge("0.8", "0.81")[0].reason
+        assert "ends after 17 tokens" in judge("range(18)", "range(17)")[0].reason
+
+
+def test_noise_that_no_seed_fixes_is_named(project):
+    with_texts(project).add(
+        "embed.py", "model = Encoder().eval()", "model = Encoder()\ntorch.seed()"
+    )
+    done = project.outpace("optimize", "--kind", "inference", "--", "python", "embed.py")
+    assert done.code == 3
+    assert "give it a fixed seed" in done.stderr
+
+
+def test_a_script_without_a_model_is_told_so(project):
+    script = "import torch; print(torch.ones(2).sum())"
+    done = project.outpace("optimize", "--kind", "inference", "--", "python", "-c", script)
+    assert done.code == 3
+    assert "never called a model" in done.stderr
+    assert "--kind function" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "job", "said"),
+    [("training", "embed.py", "--kind inference"), ("inference", "tiny.py", "--kind training")],
+)
+def test_a_named_kind_is_kept(project, kind, job, said):
+    with_texts(project).add(job)
+    done = project.compare(f"python {job}", f"python -u {job}", "--kind", kind)
+    assert done.code == 3
+    assert said in done.stderr
+
+
+def test_a_file_outside_the_project_is_compared_and_not_written(project, isolation):
+    outside = project.folder.parent / "elsewhere"
+    outside.mkdir()
+    saving = f"torch.save({{'vectors': torch.tensor(result)}}, {str(outside / 'v.pt')!r})"
+    with_texts(project).add("embed.py", "np.save(args.out, result)", saving)
+    with judging(project, "embed.py", isolation=isolation) as judge:
+        assert (
+            "v.pt ['vectors'] differs"
+            in judge("tensor(result)", "tensor(result).flip(0)")[0].reason
+        )
+    assert not list(outside.iterdir())
+
+
+@pytest.fixture
+def short_slices(monkeypatch):
+    monkeypatch.setattr(runs, "_MOST_SECONDS", 1.0)
+
+
+SLOWLY = "--seconds-a-call 0.05"
+READING = 'with open("texts.txt") as file:\n    texts = file.read().splitlines()'
+IN_THE_SOURCE = "texts = [f'text {n} ' + 'word ' * (n % 7) for n in range(5000)]"
+LOOP = "for start in range(0, len(texts), args.batch_size):\n    vectors.append(embed(texts[start : start + args.batch_size]))"  # noqa: E501
+LOADER = "for start, batch in enumerate(torch.utils.data.DataLoader(texts, args.batch_size)):\n    vectors.append(embed(batch))"  # noqa: E501
+
+
+@pytest.mark.parametrize(
+    ("edits", "said"),
+    [((), "records of texts.txt"), ((READING, IN_THE_SOURCE, LOOP, LOADER), "of its DataLoader")],
+)
+def test_a_long_job_runs_to_its_end_on_less_input(project, short_slices, edits, said):
+    with_texts(project, 5000).add("embed.py", *edits)
+    with judging(project, "embed.py", SLOWLY) as judge:
+        verdict, checks = judge(words=BATCHED)
+        assert verdict.result == "same"
+        assert said in checks["whole_input"].detail
+        assert checks["files"].status == "pass"
+
+
+def test_a_job_that_must_be_stopped_clears_settings_but_not_written_code(project, short_slices):
+    project.add("embed.py", READING, IN_THE_SOURCE)
+    with judging(project, "embed.py", SLOWLY) as judge:
+        verdict, checks = judge(words=BATCHED)
+        assert verdict.result == "same"
+        assert (checks["samples"].status, checks["files"].status) == ("pass", "unchecked")
+        assert judge("np.save(args.out, result)", "")[0].result == "unproven"
+
+
+def test_an_inference_script_is_detected_and_its_loop_batched(project):
+    fixed = (
+        'parser.add_argument("--batch-size", type=int, default=1)',
+        "parser.set_defaults(batch_size=1)",
+    )
+    with_texts(project, 120).add("embed.py", *fixed)
+    command = ["python", "embed.py", *SLOWLY.split()]
+    before = project.contents()
+    done = project.outpace("optimize", "--json", "--trials", "1", "--", *command)
+    assert (done.json["kind"], done.json["result"]) == ("inference", "same")
+    assert [trial["status"] for trial in done.json["trials"]] == ["kept"]
+    assert "batch_loop" in [change["name"] for change in done.json["changes"]]
+    assert done.check("reproduces")["status"] == "pass"
+    assert project.contents() == before
+    assert project.outpace("report", "--recheck").code == 0
+    assert project.outpace("apply").code == 0
+    assert project.run(*command).code == 0
+
+
+def test_init_writes_the_kind_and_a_free_batch_size(project):
+    with_texts(project).add("embed.py")
+    done = project.outpace("init", "--json", "--", "python", "embed.py")
+    assert done.json["job"]["work"] == {"inference": {}}
+    assert done.json["job"]["settings"]["batch_size"]["values"] == [16, 64]
+    assert "inference: {}" in (project.folder / "outpace.yaml").read_text()
