@@ -99,6 +99,43 @@ def test_sampled_text_is_compared_by_its_distributions(project):
         assert "ends after 17 tokens" in judge("range(18)", "range(17)")[0].reason
 
 
+def test_an_output_layer_may_run_apart_from_its_model(project):
+    project.add("sample.py")
+    parts = "model.head(model.body(tokens[:, -16:])[:, -1])"
+    body = "Decoder().eval()\n    model.body = copy.deepcopy(model)\n    model.body.head = nn.Identity()"  # noqa: E501
+    edits = ("model(tokens[:, -16:])[:, -1]", parts, "Decoder().eval()", body)
+    with judging(project, "sample.py") as judge:
+        verdict, checks = judge(*edits, "import torch\n", "import copy, torch\n")
+    assert verdict.result == "same"
+    assert "3 texts agree" in checks["generations"].detail
+
+
+RECOMMENDER = """
+import sys, torch
+torch.manual_seed(0)
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.vectors = torch.nn.Embedding(64, 8)
+    def forward(self, users, items):
+        return (self.vectors(users) * self.vectors(items)).sum(1)
+model = Model()
+users = torch.arange(48)
+size = 4
+print(sum((model(some, some + 1) > 99).sum() for some in users.split(size)))
+"""
+
+
+def test_rows_of_ids_are_compared_in_any_batches_and_under_the_compiler(project):
+    project.write("rank.py", RECOMMENDER)
+    compiled = ("Model()", "torch.compile(Model(), backend='eager', fullgraph=True)")
+    with judging(project, "rank.py") as judge:
+        verdict, checks = judge("size = 4", "size = 16", *compiled)
+        assert verdict.result == "same"
+        assert "48 samples agree" in checks["samples"].detail
+        assert judge("arange(48)", "arange(44)")[0].result == "different"
+
+
 def test_noise_that_no_seed_fixes_is_named(project):
     with_texts(project).add(
         "embed.py", "model = Encoder().eval()", "model = Encoder()\ntorch.seed()"
@@ -154,7 +191,11 @@ LOADER = "for start, batch in enumerate(torch.utils.data.DataLoader(texts, args.
 
 @pytest.mark.parametrize(
     ("edits", "said"),
-    [((), "records of texts.txt"), ((READING, IN_THE_SOURCE, LOOP, LOADER), "of its DataLoader")],
+    [
+        ((), "records of texts.txt"),
+        ((READING, IN_THE_SOURCE, LOOP, LOADER), "of its DataLoader"),
+        ((READING, IN_THE_SOURCE), "of its 5,000 items"),
+    ],
 )
 def test_a_long_job_runs_to_its_end_on_less_input(project, short_slices, edits, said):
     with_texts(project, 5000).add("embed.py", *edits)
@@ -166,7 +207,8 @@ def test_a_long_job_runs_to_its_end_on_less_input(project, short_slices, edits, 
 
 
 def test_a_job_that_must_be_stopped_clears_settings_but_not_written_code(project, short_slices):
-    project.add("embed.py", READING, IN_THE_SOURCE)
+    stream = "for start in range(0, 5000, args.batch_size):\n    vectors.append(embed([f'text {start + n}' for n in range(args.batch_size)]))"  # noqa: E501
+    project.add("embed.py", READING, "texts = []", LOOP, stream)
     with judging(project, "embed.py", SLOWLY) as judge:
         verdict, checks = judge(words=BATCHED)
         assert verdict.result == "same"

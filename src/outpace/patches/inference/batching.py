@@ -17,6 +17,7 @@ from outpace.patches.source import Source
 from outpace.verify.inference.evidence import Caller
 
 _COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
+_STORING = ("append", "extend", "add", "write", "writerow", "update")
 _BLOCKS = (ast.If, ast.For, ast.While, ast.With)
 
 
@@ -50,6 +51,8 @@ class _Slicer:
             value = getattr(statement, "value", None)
             if value is None or _changes(statement) & self.needed:
                 raise _Unsuitable
+            if (call := syntax.method(value)) and call[1] in _STORING and call[2]:
+                value = call[2][-1]
             self.calls += 1
             self.needed |= syntax.read_first([value])
             return syntax.statements(f"yield lambda: ({syntax.code(value)})")

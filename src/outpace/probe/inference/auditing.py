@@ -114,7 +114,7 @@ class Auditor:
         inputs = rows.Inputs(plain, arguments)
         site = self._sites.see(model, method, arguments)
         is_a_step = method == "forward" and self._generations.continues(inputs)
-        if not is_a_step:
+        if not (is_a_step or (method == "forward" and self._generations.goes_on_through(inputs))):
             ends = kwargs.get("eos_token_id")
             given = set(torch.as_tensor(ends).flatten().tolist()) if ends is not None else None
             ends = given or rows.token_ids(plain, "eos_token_id")
@@ -137,26 +137,26 @@ class Auditor:
         if call.is_a_step:
             self._write(calls=1, step=True)
             return
-        keys = call.inputs.keys
-        self._rows += len(keys)
-        self._unseen_keys.difference_update(keys)
+        samples = []
         if call.method == "generate":
+            keys = call.inputs.keys
             sequences = getattr(returned, "sequences", returned)
             self._generations.finish_generate(sequences, call.site["samples"])
-            self._write(calls=1, rows=len(keys), samples=[])
-            return
-        outputs = call.inputs.outputs(returned)
-        samples = [{"key": key, "outputs": own} for key, own in zip(keys, outputs)]
+        else:
+            samples = call.inputs.samples(returned)
+            keys = [sample["key"] for sample in samples]
+        self._rows += len(keys)
+        self._unseen_keys.difference_update(keys)
         self._write(calls=1, rows=len(keys), samples=samples)
 
     @property
     def has_seen_enough(self) -> bool:
         """Whether the job has done all that a stopped baseline did, or never will."""
         wanted = self._plan["coverage"]
+        if self._rows > (self._plan["most_rows"] or self._rows):
+            return True
         if not wanted:
             return False
-        if self._rows > 4 * wanted["rows"] + 1024:
-            return True
         has_counts = self._rows >= wanted["rows"] and self._steps >= wanted["steps"]
         return has_counts and not self._unseen_keys
 

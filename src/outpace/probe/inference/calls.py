@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import channel, device, imports, patching
 from ..settings import options, sources
-from . import log, weights
+from . import log, sequences, weights
 from .auditing import Auditor
 from .slicing import Reading
 
@@ -89,6 +89,10 @@ class Watcher:
             self._is_a_model[model] = weights.has_weights(model)
         if not self._is_a_model[model]:
             return run(model, *args, **kwargs)
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return run(model, *args, **kwargs)
+        if self._reading.cutter:
+            self._reading.cutter.see_model_call()
         if self._first_call_at is None:
             self._guarded(self._begin)(model)
         if self._is_time_to_stop():
@@ -158,6 +162,7 @@ class Watcher:
             "peak_bytes": device.peak_bytes(self._device),
             "opened": sorted(self._reading.opened),
             "loader_samples": self._reading.loader_samples,
+            "longest_sequence": sequences.longest(self._config) if is_cut else 0,
         }
         if self._auditor:
             end.update(self._auditor.finish(is_cut))

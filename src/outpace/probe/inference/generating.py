@@ -82,6 +82,11 @@ class Generations:
         self._awaits_a_choice = True
         return True
 
+    def goes_on_through(self, inputs: Inputs) -> bool:
+        """Return whether this call may be the rest of the last, as an output layer's is."""
+        has_tokens = self._inputs is not None and self._inputs.fed_back is not None
+        return has_tokens and self._awaits_a_choice and inputs.fed_back is None
+
     def begin(self, inputs: Inputs, ends: set[int], in_generate: bool = False) -> None:
         """Take a call's rows as the prompts of any choices that follow."""
         self.finish()

@@ -90,6 +90,10 @@ def token_ids(model: Any, *names: str) -> set[int]:
     return {token for tokens in listed for token in tokens if isinstance(token, int)}
 
 
+def _is_an_output(name: str) -> bool:
+    return not any(word in name for word in _NOT_OUTPUTS)
+
+
 class Inputs:
     """The rows of one call.
 
@@ -192,7 +196,24 @@ class Inputs:
         found: list[int] = (places * (mask != 0)).amax(1).tolist()
         return found
 
-    def outputs(self, returned: Any) -> list[dict[str, list[tuple[int, str]]]]:
+    def samples(self, returned: Any) -> list[dict[str, Any]]:
+        """Return the fields of a `Sample` for each row.
+
+        Where the outputs do not have the inputs' rows, as with a graph or with vectors of ids, each
+        row of an output is a sample without a key.
+        """
+        outputs = self._outputs(returned)
+        found = [(name, t) for name, t in tensors_in(returned) if t.dim() and _is_an_output(name)]
+        ids = self.source.shape[1] if self.source is not None and not self.is_batched else None
+        if outputs[0] and not any(len(t) == ids or (ids and t.dim() > 1) for _, t in found):
+            return [{"key": key, "outputs": own} for key, own in zip(self.keys, outputs)]
+        return [
+            {"key": "", "outputs": {name or "output": [(tensor[0].numel(), channel.pack(values))]}}
+            for name, tensor in found
+            for values in fingerprints(tensor)
+        ]
+
+    def _outputs(self, returned: Any) -> list[dict[str, list[tuple[int, str]]]]:
         """Return each row's outputs by name. Each is given in several forms, the fullest first.
 
         A form is its number of values and its fingerprint. An output for each position is given at
@@ -200,7 +221,7 @@ class Inputs:
         """
         rows: list[dict[str, list[tuple[int, str]]]] = [{} for _ in range(self.count)]
         for name, tensor in tensors_in(returned):
-            if any(word in name for word in _NOT_OUTPUTS) or not (tensor.dim() or name):
+            if not (_is_an_output(name) and (tensor.dim() or name)):
                 continue
             if self.count == 1 and tensor.shape[:1] != (1,):
                 tensor = tensor[None]

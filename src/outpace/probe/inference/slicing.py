@@ -1,4 +1,4 @@
-"""Gives a long job a part of its input: shorter data files, or a DataLoader's first samples."""
+"""Gives a long job a part of its input: shorter data files, DataLoaders or sequences."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import imports, patching
+from .sequences import Cutter
 
 _KEEPS_A_CACHE = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("datasets", "fsspec"))
 
@@ -23,6 +24,7 @@ class Reading:
 
     opened: set[str] = field(default_factory=set)
     loader_samples: int = 0
+    cutter: Cutter | None = None
 
 
 def install(config: dict[str, Any], plan: dict[str, Any]) -> Reading:
@@ -47,6 +49,9 @@ def install(config: dict[str, Any], plan: dict[str, Any]) -> Reading:
         imports.after("torch", lambda torch: _shorten_loaders(torch, plan["loader_samples"]))
     elif plan["most_seconds"]:
         imports.after("torch", lambda torch: _count_samples(torch, reading))
+    if plan["sequence_length"]:
+        reading.cutter = Cutter(config, plan["sequence_length"], plan["sequence_items"])
+        reading.cutter.install()
     return reading
 
 

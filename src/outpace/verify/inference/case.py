@@ -45,10 +45,15 @@ class Comparisons(Record):
             samples=samples.compare(baseline, reference, audit, unit),
             generations=generations.compare(baseline, reference, audit, unit),
         )
-        if not baseline.was_stopped:
+        if not (baseline.was_stopped or audit.was_stopped):
             floor = found.samples.allowed
             found.files = outputs.compare_files(baseline, reference, audit, unit, floor)
             found.printed = outputs.compare_printed(baseline, reference, audit, unit, floor)
+        # Results that agree number by number outweigh inputs that only seem to be lost, as they do
+        # when samples are packed or share a prefix.
+        if found.samples.lacks_inputs and found.files.error and not found.files.problem:
+            found.samples.doubt = found.samples.problem
+            found.samples.problem = ""
         return found
 
 
@@ -110,6 +115,11 @@ class InferenceCase(WholeCase):
 
     def _of_the_model(self, found: Comparison, noun: str, when_empty: str) -> CheckResult:
         result = _result(found, noun, when_empty)
+        parts = dict(self.found).values()
+        if not any(part.compared or part.problem or part.doubt for part in parts):
+            return CheckResult("unchecked", "no model returns a tensor, and the job has no result")
+        if found.is_another_form and self.found.files.compared and not self.was_stopped:
+            return result._replace(required=False)  # the files hold the results
         if result.status == "fail" and any(self.drops_out):
             side = "baseline" if self.drops_out[0] else "candidate"
             return result._replace(detail=f"{result.detail}; {_NO_DROPOUT.format(side)}")

@@ -115,6 +115,8 @@ class Script(Record):
     steps: int = 0
     loader_samples: int = 0
     """How many samples a DataLoader that does not shuffle had given when the job was stopped."""
+    longest_sequence: int = 0
+    """The length of the longest list, array or table that the job held when it was stopped."""
     was_stopped: bool = False
     printed: str = ""
     printed_at_start: int = 0
@@ -143,6 +145,10 @@ class Comparison(Record):
     doubt: str = ""
     """Why a part could not be compared."""
     remark: str = ""
+    lacks_inputs: bool = False
+    """Whether the problem is only that the candidate's model never gets some inputs."""
+    is_another_form: bool = False
+    """Whether the doubt is only that the model gets the same inputs and returns other shapes."""
 
     def note_error(self, error: float, allowed: float) -> None:
         if not error * max(self.allowed, 1e-300) <= self.error * allowed or not self.allowed:

@@ -115,7 +115,7 @@ def compare(baseline: Script, reference: Script, candidate: Script, unit: float)
         absent = f"{len(unmatched):,} of the baseline's {count(total, 'text')}"
         called = {sample.key for sample in candidate.samples if not sample.is_a_prompt}
         is_unseen = all(generation.key in called for generation in unmatched)
-        if baseline.was_stopped or is_unseen or not candidate.calls:
+        if baseline.was_stopped or candidate.was_stopped or is_unseen or not candidate.calls:
             result.doubt = f"{absent} could not be followed in the candidate"
         else:
             result.problem = f"{absent} are never generated: prompts are skipped, cut or changed"

@@ -97,11 +97,13 @@ def compare(baseline: Script, reference: Script, candidate: Script, unit: float)
     elif found.missing and not result.problem:
         absent = f"the model never gets {found.missing:,} of the baseline's {len(ours):,} inputs"
         # The candidate may take the inputs in another order, or compile away the calls.
-        if baseline.was_stopped or not candidate.calls or drifts.missing:
+        if baseline.was_stopped or candidate.was_stopped or not candidate.calls or drifts.missing:
             result.doubt = f"{absent} where it can be seen"
         else:
             result.problem = f"{absent}: they are skipped, cut or changed"
+            result.lacks_inputs = True
     elif found.incomparable and not result.doubt:
+        result.is_another_form = True
         result.doubt = (
             f"for {count(found.incomparable, 'sample')}, "
             "no output has the shape of one of the baseline's"

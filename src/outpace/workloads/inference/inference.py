@@ -108,7 +108,7 @@ class InferenceWork(Workload[_Pair]):
             drops_out=(baseline.drops_out, audit.drops_out),
             peak_bytes=audit.peak_bytes,
             slice=self._runs.slice.described,
-            was_stopped=baseline.was_stopped,
+            was_stopped=baseline.was_stopped or audit.was_stopped,
             chose_other_tokens=any(generation.forced for generation in audit.generations),
         )
 
@@ -163,10 +163,8 @@ class InferenceWork(Workload[_Pair]):
         return speedup_of(pair.baseline, pair.candidate, bool(self._runs.slice.described))
 
     def _against_the_audit(self, candidate: Variant, timed: Script) -> Comparison:
-        """Compare a timed run, in which no token is forced, with what the audits showed."""
+        """Compare a timed run with what the audits showed."""
         audit = self._runs.audit(candidate)
-        if any(generation.forced for generation in audit.generations):
-            return Comparison(doubt="left to itself it chooses other tokens than the baseline")
         if timed.calls < audit.calls:
             return Comparison(
                 problem=f"a model is called {timed.calls:,} times, not {audit.calls:,}"

@@ -48,6 +48,9 @@ def run_once(
 ) -> Ended:
     """Run the variant on the slice. Files whose digests are `known` are not read."""
     plan = plan.model_copy(update={"loader_samples": part.loader_samples})
+    if not part.files:
+        plan.sequence_length = part.all_records
+        plan.sequence_items = part.records
     order = {"plan": plan.model_dump(), "files": part.files, "record_count": part.records}
     with Launch(place, variant, _MODE, limits) as launch:
         launch.advance(1)

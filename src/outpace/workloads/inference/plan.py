@@ -15,6 +15,7 @@ class Slice(BaseModel):
     """The data files of which the job gets only some records."""
     records: int = 0
     all_records: int = 0
+    """Without `files`, each list, array or table of this length is cut to `records`."""
     loader_samples: int = 0
     """The number of samples after which a DataLoader ends."""
     calls: int = 0
@@ -26,6 +27,8 @@ class Slice(BaseModel):
         if self.files:
             names = " and ".join(PurePath(name).name for name in self.files)
             parts.append(f"on {self.records:,} of the {self.all_records:,} records of {names}")
+        elif self.records:
+            parts.append(f"on the first {self.records:,} of its {self.all_records:,} items")
         if self.loader_samples:
             parts.append(f"on the first {count(self.loader_samples, 'sample')} of its DataLoader")
         if self.calls:
@@ -60,6 +63,10 @@ class Plan(BaseModel):
     """How long after its first model call the job is stopped."""
     most_calls: int | None = None
     coverage: Coverage | None = None
+    most_rows: int | None = None
+    """The number of samples after which an audit is stopped."""
     loader_samples: int = 0
+    sequence_length: int = 0
+    sequence_items: int = 0
     replaced_files: dict[str, str] = {}
     """The file that the job gets in place of each of these. The supervisor writes them."""

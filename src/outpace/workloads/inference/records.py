@@ -10,7 +10,6 @@ _NOT_DATA = re.compile(
     r"|(vocab|merges|classes|synset|stop_?words|dict|config|token)[^/]*$"
 )
 _MOST_BYTES = 1 << 30
-_FEWEST_RECORDS = 32
 
 
 def _records(path: Path) -> list[str]:
@@ -41,7 +40,7 @@ def data_files(opened: list[str]) -> tuple[list[str], int]:
         except csv.Error:
             continue
     most = max(counts.values(), default=0)
-    return [name for name, n in counts.items() if n == most >= _FEWEST_RECORDS], most
+    return [name for name, n in counts.items() if n == most], most
 
 
 def write_slices(files: list[str], records: int, folder: Path) -> dict[str, str]:

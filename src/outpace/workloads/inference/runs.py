@@ -13,6 +13,7 @@ from outpace.units import parse_seconds
 from outpace.verify.evidence import Record
 from outpace.verify.inference import bounds
 from outpace.verify.inference.evidence import Script
+from outpace.verify.verdict import within
 from outpace.workloads.context import Context
 from outpace.workloads.inference import launching, slicing
 from outpace.workloads.inference.plan import Coverage, Plan, Slice
@@ -109,9 +110,7 @@ class Runs:
 
     def _following(self, unit: float) -> Plan:
         """Return the plan of an audit that chooses the baseline's tokens."""
-        generations = [
-            g.to_follow() for g in self.baseline.generations
-        ]
+        generations = [g.to_follow() for g in self.baseline.generations]
         return Plan(audit=True, generations=generations, near_tie=bounds.near_tie(unit))
 
     def reference(self, unit: float) -> Script:
@@ -122,21 +121,26 @@ class Runs:
         activity = "measuring the tolerances"
         return self._collect(f"reference/{unit}", "audit", activity, self._baseline, plan)
 
+    @property
+    def _coarsest(self) -> float:
+        """The size of the coarsest rounding that a candidate may have."""
+        allow = self._context.run.require(tables.SETUP).options.allow
+        return bounds.unit(
+            self.baseline.formats, ["bfloat16"] if within("precision", allow) else []
+        )
+
     def audit(self, variant: Variant) -> Script:
         if variant.key == self._baseline.key:
             return self.baseline
-        may_be_coarser = self._context.run.require(tables.SETUP).options.allow in (
-            "precision",
-            "quality",
-        )
-        unit = bounds.unit(self.baseline.formats, ["bfloat16"] if may_be_coarser else [])
-        plan = self._following(unit)
+        plan = self._following(self._coarsest)
         plan.coverage = Coverage.of(self.baseline) if self.slice.calls else None
+        if self.slice.described:  # it may take other inputs, or get all of them another way
+            plan.most_rows = 4 * self.baseline.rows + 1024
         return self._collect(variant.key, "audit", "auditing the candidate", variant, plan)
 
     def _timing(self, variant: Variant) -> Plan:
         """Return the plan of a timed run, which is stopped where the variant's audit was."""
-        if not self.slice.calls:
+        if not self.slice.calls and (variant.key not in self._stored or not self.slice.described):
             return Plan()
         audit = self.audit(variant)
         if audit.failure:
@@ -151,7 +155,19 @@ class Runs:
             return self._run(variant, plan)
 
     def timed_or_failure(self, variant: Variant) -> Script:
-        return self._or_failure(variant, self._timing(variant))
+        """Time a side of a pair.
+
+        A candidate that would choose other tokens is made to choose the baseline's, at the cost of
+        an audit. Shorter texts would otherwise pass for a speedup.
+        """
+        audit = self.audit(variant)
+        plan = self._timing(variant)
+        if any(generation.forced for generation in audit.generations):
+            plan = self._following(self._coarsest).model_copy(
+                update={"most_calls": plan.most_calls}
+            )
+        script = self._or_failure(variant, plan)
+        return script.model_copy(update={"samples": [], "generations": [], "sites": []})
 
     def baseline_here(self, sealed: bool) -> Script:
         """Return a timed run of the baseline at this thread's place."""

@@ -6,7 +6,8 @@ from outpace.run.failures.failure import LaunchFailed
 from outpace.verify.inference.evidence import Script
 from outpace.workloads.inference.plan import Slice
 
-_FIRST_RECORDS = 8
+_FIRST_RECORDS = 4
+_FEWEST_RECORDS = 16
 _LEEWAY = 2.0
 
 
@@ -33,17 +34,27 @@ def choose(
             return None  # the job needs all of that input
         return script if script.rows and not script.was_stopped else None
 
-    shorter = []
-    data = data_files(whole.opened)
-    if data.files and (few := to_its_end(data.model_copy(update={"records": _FIRST_RECORDS}))):
+    def fitted(everything: Slice) -> tuple[Slice, Script] | None:
+        """Run a few records, and then as many as the time allows."""
+        part = everything.model_copy(update={"records": _FIRST_RECORDS})
+        if everything.all_records < _FEWEST_RECORDS or not (few := to_its_end(part)):
+            return None
         fitting = _FIRST_RECORDS * (whole.rows + whole.steps) // (few.rows + few.steps)
-        if fitting <= _FIRST_RECORDS:
-            return data.model_copy(update={"records": _FIRST_RECORDS}), few
-        if fitting < data.all_records:
-            shorter.append(data.model_copy(update={"records": fitting}))
-    if whole.loader_samples:
-        shorter.append(Slice(loader_samples=whole.loader_samples))
-    for part in shorter:
-        if script := to_its_end(part):
-            return part, script
+        if _LEEWAY * fitting >= everything.all_records:
+            part = Slice()  # the whole job is hardly longer
+        elif fitting < 2 * _FIRST_RECORDS:
+            return (part, few) if few.rows <= _LEEWAY * whole.rows else None
+        else:
+            part = part.model_copy(update={"records": fitting})
+        script = to_its_end(part)
+        return (part, script) if script else None
+
+    data = data_files(whole.opened)
+    if data.files and (found := fitted(data)):
+        return found
+    loaded = Slice(loader_samples=whole.loader_samples)
+    if whole.loader_samples and (script := to_its_end(loaded)):
+        return loaded, script
+    if found := fitted(Slice(all_records=whole.longest_sequence)):
+        return found
     return Slice(calls=whole.calls), whole

@@ -1,0 +1,79 @@
+"""Finds the list, array or table that a job works through, and cuts it short."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+_SEQUENCES = ("list", "tuple", "ndarray", "Tensor", "DataFrame", "Series", "Dataset")
+
+
+def _length(value: Any) -> int:
+    if type(value).__name__ in _SEQUENCES:
+        with contextlib.suppress(TypeError):  # a scalar, or a stream
+            return len(value)
+    return 0
+
+
+def _own_code(config: dict[str, Any]) -> Callable[[FrameType], bool]:
+    roots = tuple(filter(None, (config["project"], config["copy"])))
+
+    def is_own(frame: FrameType) -> bool:
+        path = frame.f_code.co_filename
+        return "-packages" not in path and (path.startswith(roots) or path[:1] not in "/<")
+
+    return is_own
+
+
+def longest(config: dict[str, Any]) -> int:
+    """Return the length of the longest sequence that a running function of the job's names."""
+    is_own = _own_code(config)
+    lengths = [0]
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if is_own(frame):
+            lengths += map(_length, list(frame.f_locals.values()))
+        frame = frame.f_back
+    return max(lengths)
+
+
+class Cutter:
+    """Cuts each sequence of `length` items to its first `items`, as soon as the job names it.
+
+    Every such sequence is cut, so texts and their labels stay together.
+    """
+
+    def __init__(self, config: dict[str, Any], length: int, items: int) -> None:
+        self._is_own = _own_code(config)
+        self._length = length
+        self._items = items
+        self._has_cut = False
+
+    def install(self) -> None:
+        sys.settrace(self._on_call)
+
+    def see_model_call(self) -> None:
+        """Stop tracing, which would slow the model, unless the input is still to come."""
+        if self._has_cut and sys.gettrace() == self._on_call:
+            sys.settrace(None)
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        return self._on_line if self._is_own(frame) else None
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        variables = frame.f_locals
+        for name in [name for name, value in variables.items() if _length(value) == self._length]:
+            value = variables[name]
+            self._has_cut = True
+            if isinstance(value, list):
+                del value[self._items :]
+            elif hasattr(value, "iloc"):
+                variables[name] = value.iloc[: self._items].copy()
+            elif type(value).__name__ == "Dataset":
+                variables[name] = value.select(range(self._items))
+            else:
+                variables[name] = value[: self._items]
+        return self._on_line
