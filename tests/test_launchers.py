@@ -123,7 +123,9 @@ def require(program):
 
 def users_files(project):
     """Download and compile caches are shared with trials."""
-    cache = re.compile(r"/user/(\.triton|\.cache/(uv|torch|huggingface))")
+    cache = re.compile(
+        r"/user/(\.triton|\.deep_gemm|\.cache/(uv|torch|huggingface|vllm|sglang|flashinfer|llama\.cpp))"
+    )
     return {
         path: digest
         for path, digest in hashes(project.folder.parent).items()

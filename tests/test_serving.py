@@ -6,12 +6,8 @@ import pytest
 import small_model
 
 from outpace.errors import OutpaceError
-from outpace.job import servers, variant
-from outpace.job.command import Command
-from outpace.job.facts import Description, Facts
-from outpace.job.layout import Layout
-from outpace.job.spec import Job
-from outpace.verify.answers import Answer, Rescored, key_of, relation
+from outpace.verify.answers import Rescored, key_of, relation
+from outpace.verify.replies import Answer
 from outpace.workloads.serving import requests
 
 slow = pytest.mark.slow
@@ -83,6 +79,52 @@ def test_a_search_finds_the_gain_and_held_back_prompts_catch_a_wrong_one(project
 
 
 @slow
+@pytest.mark.parametrize(("mode", "result"), [("near_tie", "same"), ("far_off", "different")])
+def test_replies_with_reasoning_and_tool_calls_are_judged(project, mode, result):
+    project.add("server.py")
+    tools = {"tools": [{"type": "function", "function": {"name": "say"}}]}
+    bodies = [
+        {"messages": [{"role": "user", "content": f"p {number}"}], "max_tokens": 8} | more
+        for number, more in enumerate([tools, {}, tools, {}])
+    ]
+    project.write("r.jsonl", "".join(json.dumps(body) + "\n" for body in bodies))
+    sides = ["--baseline", f"{SERVER} --thinks", "--candidate", f"{SERVER} --thinks --mode {mode}"]
+    done = project.outpace("compare", *sides, "--requests", "r.jsonl", "--checks-only", "--json")
+    assert done.json["result"] == result, done.json.get("summary", done.stderr)
+    expected = "4 up to a near-tie" if result == "same" else "4 of 4 answers differ"
+    assert expected in done.check("answers")["detail"]
+    assert result == "same" or "prefers by 2.30" in done.check("answers")["detail"]
+
+
+@slow
+def test_a_recorded_burst_waits_in_the_servers_queue(project):
+    """With one slot, the last of six requests waits for five answers of 0.16 s each, or longer."""
+    project.add("server.py")
+    lines = [
+        {
+            "timestamp": "2026-03-01T12:00:00Z",
+            "messages": [{"role": "user", "content": f"p {n}"}],
+            "max_tokens": 8,
+        }
+        for n in range(6)
+    ]
+    project.write("r.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+    sides = ["--baseline", SERVER, "--candidate", f"{SERVER} --slots 1 --delay 0.02"]
+    load = [
+        "--requests",
+        "r.jsonl",
+        "--timestamps",
+        "--concurrency",
+        "1",
+        "--limit",
+        "p90_ttft=0.4s",
+    ]
+    done = project.outpace("compare", *sides, *load, "--checks-only", "--json")
+    assert (done.code, done.check("limits")["status"]) == (1, "fail"), done.stderr
+    assert done.check("limits")["detail"].startswith("ttft_p90 is")
+
+
+@slow
 def test_a_cache_of_whole_answers_gains_nothing(project):
     done = compare(project, "--delay 0.03", "--delay 0.06 --mode caching")
     assert (done.json["result"], done.json["speed"]) == ("same", "slower")
@@ -130,41 +172,6 @@ def test_rescoring_wants_a_near_tie_and_a_greedy_rest(logprobs, expected):
         key_of(theirs): Rescored(tokens=[1, 8, 9], logprobs=logprobs, best=best),
     }
     assert relation(ours, theirs, rescored, 0.01)[0] == expected
-
-
-@pytest.mark.parametrize(
-    ("command", "usage", "choice", "expected"),
-    [
-        (
-            "transformers serve m",
-            "",
-            {"continuous_batching": True},
-            "transformers serve m --continuous-batching --cb-num-blocks 128",
-        ),
-        (
-            "vllm serve m --enforce-eager",
-            "",
-            {"enforce_eager": False, "max_num_seqs": 256},
-            "vllm serve m --max-num-seqs 256",
-        ),
-        (
-            "llama-server --flash-attn off",
-            "--port --flash-attn",
-            {"flash_attn": "on"},
-            "llama-server --flash-attn on",
-        ),
-    ],
-)
-def test_a_servers_settings(tmp_path, command, usage, choice, expected):
-    settings = servers.settings(
-        Facts(Layout.of(tmp_path, Command.from_text(command)), Description()), usage
-    )
-    assert not usage or settings.keys() == choice.keys()
-    assert all(value in settings[name].values for name, value in choice.items())
-    assert (
-        variant.build(tmp_path, Job(command=command, settings=settings), choice).command.text()
-        == expected
-    )
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,18 @@ class Diagnosis(BaseModel):
     pair_seconds: float
     facts: list[tuple[str, str]] = []
     """The report's rows of label and text, for work that has no updates."""
+    figures: dict[str, float] = {}
+    """A server's throughput and latencies, measured as a trial's are."""
+    limit_use: float | None = None
+    """The largest share of one of the user's limits that those figures use."""
+    fewest_pairs: int = min(timing.LOOKS)
+    """The fewest fresh pairs that can confirm a candidate."""
+    notes: list[str] = []
+    """Sentences on the baseline, for the report's verdict."""
+
+    @property
+    def misses_a_limit(self) -> bool:
+        return (self.limit_use or 0) > 1
 
     @classmethod
     def of_other_work(

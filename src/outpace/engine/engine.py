@@ -143,6 +143,7 @@ class Engine:
         """Store the run's outcome, and keep the written patches that helped as patterns."""
         run = self.context.run
         outcome.machine = self.diagnosis.machine
+        outcome.notes[:0] = [note for note in self.diagnosis.notes if note not in outcome.notes]
         require_unchanged(self.context.workspace.project, run.require(tables.SETUP))
         run.put(tables.OUTCOME, outcome)
         lessons.keep_what_worked(run, self.tunables_for(outcome.choice), outcome, model)

@@ -38,7 +38,7 @@ class Proposer(Protocol):
         """Return whether a choice that was confirmed before a resume may still be delivered."""
 
 
-def confirmation_seconds(diagnosis: Diagnosis, pairs: int = min(timing.LOOKS)) -> float:
+def confirmation_seconds(diagnosis: Diagnosis, pairs: int = 0) -> float:
     """Return the seconds that a finalist's audits and pairs take, with some to spare.
 
     A 16-bit job takes one more audit, in float32.
@@ -49,7 +49,7 @@ def confirmation_seconds(diagnosis: Diagnosis, pairs: int = min(timing.LOOKS)) -
         audits = 2
     else:
         audits = 3
-    return 1.2 * (pairs + 0.7 * audits) * diagnosis.pair_seconds
+    return 1.2 * (max(pairs, diagnosis.fewest_pairs) + 0.7 * audits) * diagnosis.pair_seconds
 
 
 def confirm_the_best(
@@ -171,9 +171,13 @@ class _Finals:
             note = (
                 f"{best} was not confirmed before the time ran out. `--resume` goes on from here."
             )
+            if any(
+                check.name == "limits" and check.blocks for check in confirmation.verdict.checks
+            ):
+                note += f" So far, {confirmation.verdict.reason}."
             return self._no_gain(note, complete=False)
         self._timed.append(trial.settings)
-        if not confirmation.shows_a_gain:
+        if not (confirmation.shows_a_gain or _restores_limits(measurement)):
             more = "" if confirmation.settled else " `--resume` adds more pairs."
             note = f"{best} measured {_interval_of(confirmation)}, which is no sure gain.{more}"
             return self._no_gain(note, complete=confirmation.settled)
@@ -223,6 +227,10 @@ def _described(trial: Trial) -> str:
     return f"The best candidate ({trial.label})"
 
 
+def _restores_limits(measurement: Measurement | None) -> bool:
+    return bool(measurement and any(limit.is_restored for limit in measurement.limits))
+
+
 def _sealing_notes(
     candidate: variant.Variant, measurement: Measurement, diagnosis: Diagnosis
 ) -> list[str]:
@@ -257,6 +265,7 @@ def _outcome_of(tunables: Tunables, choice: Choice, confirmation: Confirmation) 
         files={name: variant.sha256(content) for name, content in candidate.files.items()},
         measurement=confirmation.measurement,
         complete=confirmation.settled,
+        restores_limits=_restores_limits(confirmation.measurement),
     )
 
 

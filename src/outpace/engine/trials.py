@@ -15,6 +15,7 @@ from outpace.search.results import Fate
 from outpace.units import size
 from outpace.verify.verdict import Verdict
 from outpace.workloads.context import Context
+from outpace.workloads.limited import LimitedScreening
 from outpace.workloads.training.effects import NoEffect
 from outpace.workloads.workload import Workload
 
@@ -93,6 +94,14 @@ class TrialRunner:
             trial.fate = "out_of_memory"
             trial.detail = f"its peak of {size(screening.peak_bytes)} is over the cap"
             return
+        if isinstance(screening, LimitedScreening):
+            trial.figures = screening.figures
+            trial.limit_use = screening.limit_use
+            trial.detail = screening.nearest_limit
+        if (trial.limit_use or 0) > 1:
+            trial.status = "failed"
+            trial.fate = "over_limit"
+            return
         wins = screening.speedup > candidate.lead
         trial.status = "kept" if wins else "no_gain"
         if candidate.always_audit or screening.is_suspect or (wins and not screening.looks_same):
@@ -158,7 +167,11 @@ class TrialRunner:
         trial.fate = "wrong"
         trial.terms = self.tunables.options.terms
         trial.failed_checks = [check.name for check in verdict.checks if check.status == "fail"]
-        if {check.name for check in verdict.checks if check.blocks} == {"memory"}:
+        blocking = {check.name for check in verdict.checks if check.blocks}
+        if blocking == {"limits"}:
+            trial.fate = "over_limit"  # it held them only in its short trial
+            trial.limit_use = None
+        elif blocking == {"memory"}:
             trial.fate = "out_of_memory"  # it fitted only in its short trial
             trial.peak_bytes = None
         elif verdict.result == "failed":

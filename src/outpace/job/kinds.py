@@ -1,10 +1,11 @@
 """What `outpace.yaml` says of work that is not a training job judged update by update."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-Goal = Literal["throughput", "ttft", "tpot"]
+from outpace.verify.goals import Goal
+
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Entry = Annotated[str, Field(pattern=r"^.+\.py:[A-Za-z_][\w.]*$")]
 """A name in a Python file, written as `file.py:name`."""
@@ -17,16 +18,31 @@ class Section(BaseModel, extra="forbid", strict=True):
     """The job's interpreter. By default the first on the path that has torch."""
 
 
+def _usual_objective(given: dict[str, Any]) -> Goal:
+    if not (given.get("rate") or given.get("timestamps")):
+        return "throughput"
+    return next((goal for goal in given.get("limits", {}) if goal != "throughput"), "ttft")
+
+
 class Serving(Section):
     requests: str
     """A JSON Lines file of request bodies."""
     concurrency: Annotated[int, Field(ge=1, le=4096)] = 8
-    objective: Goal = "throughput"
+    """The requests at once, where neither `rate` nor `timestamps` says when they arrive."""
+    rate: Positive | None = None
+    """The requests that arrive in a second, on average, whether or not the server keeps up."""
+    timestamps: bool = False
+    """Whether each request arrives at the time that its line gives. `rate` then scales those."""
     limits: dict[Goal, Positive] = {}
     """The lowest throughput in tokens a second, and the most seconds for ttft and tpot.
 
-    ttft is the time to the first token, and tpot the time for each output token.
+    ttft is the time to the first token, and tpot the time for each output token. Both are means,
+    and `ttft_p99` or `tpot_p50` is a percentile of the requests.
     """
+    objective: Goal = Field(default_factory=_usual_objective)
+    """By default the throughput. Fixed arrivals cap that, so then the first limited latency."""
+    draft_model: str = ""
+    """A small model that the search may try for speculative decoding."""
     scorer: str = ""
     """The model that scores the answers, as transformers loads it.
 
@@ -34,6 +50,11 @@ class Serving(Section):
     """
     batch_invariant: bool = False
     matches_trainer: bool = False
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether requests arrive at their own times, and not as earlier ones are answered."""
+        return bool(self.rate or self.timestamps)
 
 
 class Function(Section):

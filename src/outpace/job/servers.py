@@ -1,68 +1,26 @@
-"""What a server's command says: its settings, its model and its number formats."""
+"""What a server's command says of its model and its number formats."""
 
 import itertools
 import re
-from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
-from typing import Any
 
-from ruamel.yaml import YAML
-
-from outpace.experience.catalogue import mechanisms, plain_name
 from outpace.job import flags, layout, shell
 from outpace.job.command import Command
-from outpace.job.facts import Facts
-from outpace.job.spec import Setting
-from outpace.job.stacks import written
 from outpace.job.variant import Variant
 
 _FORMAT_FLAG = re.compile(r"--(.*dtype|quantization|cache-type-.|precision)|-ct[kv]|-q")
 _MODEL_FLAG = re.compile(r"--(model(-path)?|served-model-name|force-model)|serve")
-
-
-def settings(facts: Facts, usage: str) -> dict[str, Setting]:
-    """Return the settings of the server that `servers.yaml` lists and that it accepts.
-
-    `usage` is what the server's `--help` printed. If that lists no flags, every entry in
-    `servers.yaml` is taken.
-    """
-    text = resources.files("outpace.job").joinpath("servers.yaml").read_text(encoding="utf-8")
-    words = facts.layout.words
-    servers = YAML(typ="safe", pure=True).load(text).values()
-    known = [server for server in servers if re.search(server["command"], " ".join(words))]
-    entries = known[0]["flags"] if known else {}
-    # Help that is printed as a table may truncate a long flag.
-    accepted = {
-        flag: entry
-        for flag, entry in entries.items()
-        if flag[:18] in usage or "--port" not in usage
-    }
-    return dict(
-        found for flag, entry in accepted.items() for found in _setting(facts, words, flag, entry)
-    )
-
-
-def _setting(
-    facts: Facts, words: list[str], flag: str, entry: dict[str, Any]
-) -> Iterator[tuple[str, Setting]]:
-    is_switch = isinstance(entry["values"][0], bool)
-    given = flags.value_of(words, flag)
-    current = entry.get("default") if given is None else is_switch or written.literal(given)
-    values = [value for value in entry["values"] if value != current]
-    if values and current in entry.get("replaces", [current]):
-        more: dict[str, Any] = (
-            {"style": "switch", "opposite": entry.get("opposite")} if is_switch else {}
-        )
-        along = entry.get("with")
-        if along and not any(word.startswith(along[0][:5]) for word in words):
-            more["adds"] = along
-        mechanism = mechanisms()[entry["mechanism"]]
-        more |= mechanism.model_dump(include={"level", "slow_start"})
-        # The catalogue reads a switch as turning its mechanism on.
-        if values != [False]:
-            more["mechanism"] = entry["mechanism"]
-        yield plain_name(flag), Setting(**facts.flag(flag, **more), current=current, values=values)
+_LONG_FLAGS = {"-ctk": "--cache-type-k", "-ctv": "--cache-type-v", "-q": "--quantization"}
+_FORMAT_VARIABLES = {
+    "LLAMA_ARG_CACHE_TYPE_K": "--cache-type-k",
+    "LLAMA_ARG_CACHE_TYPE_V": "--cache-type-v",
+}
+_DEFAULT_FORMAT = re.compile(r".* auto|--cache-type-. f16")
+_FEWEST_FLOAT_BITS = 15
+_GGUF_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo", "-hff", "--hf-file")
+_GGUF_TYPE = re.compile(
+    r"[-_.:/]((?:[it]?q\d(?:_[a-z\d]{1,3})*|b?f16|f32|mxfp4))(?=\.gguf|-\d+-of-|$)"
+)
 
 
 def model_names(command: Command) -> list[str]:
@@ -86,8 +44,8 @@ def may_be_a_model(name: str) -> bool:
     )
 
 
-def formats(project: Path, variant: Variant) -> list[str]:
-    """Return each flag that sets a number format, with its value, unless that is `auto`."""
+def _words(project: Path, variant: Variant) -> list[str]:
+    """Return the words of the command, after those of any script that it runs."""
     script = layout.wrapped_script(project, variant.command)
     changed = variant.files.get(script or "")
     text = (
@@ -95,11 +53,55 @@ def formats(project: Path, variant: Variant) -> list[str]:
         if changed
         else layout.script_text(project, variant.command)
     )
-    words = [*shell.loose_words(text), *variant.command.words]
-    named = {
-        word.partition("=")[0]
-        for word in words
-        if _FORMAT_FLAG.fullmatch(word.partition("=")[0].replace("_", "-"))
+    return [*shell.loose_words(text), *variant.command.words]
+
+
+def formats(project: Path, variant: Variant) -> list[str]:
+    """Return each flag that sets a number format, with its value, unless that is the default."""
+    words = _words(project, variant)
+    variables = variant.command.environment
+    given: dict[str, str | None] = {
+        flag: variables[name] for name, flag in _FORMAT_VARIABLES.items() if name in variables
     }
-    found = [f"{flag} {flags.value_of(words, flag)}" for flag in sorted(named)]
-    return [entry for entry in found if not entry.endswith(" auto")]
+    for word in words:
+        flag = word.partition("=")[0].replace("_", "-")
+        if _FORMAT_FLAG.fullmatch(flag):
+            given[_LONG_FLAGS.get(flag, flag)] = flags.value_of(words, flag)
+    found = [f"{flag} {value}" for flag, value in sorted(given.items())]
+    return [entry for entry in found if not _DEFAULT_FORMAT.fullmatch(entry)]
+
+
+def _gguf_type(project: Path, variant: Variant) -> str | None:
+    """Return the quantisation in the name of the command's GGUF model, as `Q4_K_M`."""
+    pairs = itertools.pairwise(_words(project, variant))
+    names = [name.lower() for flag, name in pairs if flag in _GGUF_FLAGS]
+    return next((found[1].upper() for name in names if (found := _GGUF_TYPE.search(name))), None)
+
+
+def formats_by_batch(weight_bits: float | None) -> list[str]:
+    """Return the format that a change of settings may alter although no flag names it.
+
+    With quantised weights, llama.cpp rounds the activations to 8 bits for some sizes of batch, and
+    converts the weights to floats for others.
+    """
+    return ["activations in 8 bits or floats, by the batch"] if is_quantised(weight_bits) else []
+
+
+def is_quantised(weight_bits: float | None) -> bool:
+    return bool(weight_bits and weight_bits < _FEWEST_FLOAT_BITS)
+
+
+def formats_of_both(
+    project: Path, sides: tuple[Variant, Variant], weight_bits: list[float | None]
+) -> tuple[list[str], list[str]]:
+    """Return each side's formats, with those of its weights where the sides' differ.
+
+    `weight_bits` is the mean size of a weight on each side, as its server gave it, which no file's
+    name can hide. The names tell formats of equal size apart.
+    """
+    ours, theirs = (formats(project, side) for side in sides)
+    types = [_gguf_type(project, side) for side in sides]
+    for values, unit in ((types, "weights"), (weight_bits, "bits a weight")):
+        if all(values) and values[0] != values[1]:
+            return [*ours, f"{values[0]} {unit}"], [*theirs, f"{values[1]} {unit}"]
+    return ours, theirs

@@ -13,6 +13,7 @@ from outpace.job.spec import Choice, Job, Value
 from outpace.search.findings import Findings
 from outpace.search.results import Fate
 from outpace.verify.evidence import Machine
+from outpace.verify.limits import LimitResult
 from outpace.verify.score_types import Score
 from outpace.verify.timing import Speed, Speedup
 from outpace.verify.verdict import Check, Level, Result
@@ -179,6 +180,10 @@ class Trial(BaseModel):
     failed_checks: list[str] = []
     speedups: list[float] = []
     """Each short measurement. `speedup` is their geometric mean."""
+    figures: dict[str, float] = {}
+    """A server's throughput in tokens a second, and its latencies in seconds."""
+    limit_use: float | None = None
+    """The largest share of one of the user's limits that it used. Above 1 it missed that limit."""
 
     @property
     def label(self) -> str:
@@ -235,6 +240,9 @@ class Measurement(BaseModel):
     """What `update_seconds` is the time of."""
     rows: list[tuple[str, str, str]] = []
     """For work that has no updates: a figure's name, and its value before and after."""
+    figures: dict[str, tuple[float, float]] = {}
+    """A server's throughput and latencies, each as the geometric mean of the runs."""
+    limits: list[LimitResult] = []
 
     @classmethod
     def of_other_work(
@@ -273,10 +281,13 @@ class Outcome(BaseModel):
     notes: list[str] = []
     complete: bool = True
     """False when the time ran out, so that `--resume` has more to do."""
+    restores_limits: bool = False
+    """Whether a search's winner holds a limit that the baseline misses. It may then be slower."""
 
     @property
     def exit_code(self) -> int:
-        if self.result in ("different", "failed") or self.speed == "slower":
+        is_worse = self.speed == "slower" and not self.restores_limits
+        if self.result in ("different", "failed") or is_worse:
             return 1
         return 3 if self.result == "unproven" else 0
 

@@ -9,7 +9,7 @@ from outpace.experience.study import JobProfile, Study, StudyTrial, identity
 from outpace.journal.records import Trial
 from outpace.journal.store import Run
 from outpace.search.beliefs import Problem
-from outpace.search.results import Result
+from outpace.search.results import Fate, Result
 from outpace.search.space import Space
 
 _STACKS = ("deepspeed", "trl", "lightning", "transformers")
@@ -47,7 +47,13 @@ class JobExperience:
     def baseline_result(self) -> Result:
         peak = self._diagnosis.peak_bytes
         fits = not self._cap or peak <= self._cap
-        return Result(fate="ran" if fits else "out_of_memory", speed=1.0, peak_bytes=peak or None)
+        fate: Fate = "over_limit" if self._diagnosis.misses_a_limit else "ran"
+        return Result(
+            fate=fate if fits else "out_of_memory",
+            speed=1.0,
+            peak_bytes=peak or None,
+            limit_use=self._diagnosis.limit_use,
+        )
 
     def result(self, trial: Trial) -> Result:
         """Return the trial as a result for the search.
@@ -64,16 +70,20 @@ class JobExperience:
             needed_bytes=trial.needed_bytes,
             seconds=trial.seconds or None,
             verified=trial.verified,
+            limit_use=trial.limit_use,
             without_effect=tuple(map(self._tunables.leader_of, trial.without_effect)),
         )
 
     def store(self, trials: list[Trial]) -> None:
         if self._tunables.job.metric:  # what helps one score says nothing of another job's speed
             return
-        records = [StudyTrial.of(self._space, {}, self.baseline_result)]
+        records = [StudyTrial.of(self._space, {}, _without_limits(self.baseline_result))]
         records += [
             StudyTrial.of(
-                self._space, self._tunables.point_of(trial), self.result(trial), trial.cause or ""
+                self._space,
+                self._tunables.point_of(trial),
+                _without_limits(self.result(trial)),
+                trial.cause or "",
             )
             for trial in trials
             if trial.fate not in ("machine_fault", "no_effect")
@@ -84,6 +94,12 @@ class JobExperience:
                 bank.put([Study(id=self._id, name=name, profile=self.profile, records=records)])
         except OutpaceError as error:
             self.notes = [f"{error.cause} {error.next_step}"]
+
+
+def _without_limits(result: Result) -> Result:
+    """Return the result as the bank keeps it. Another search has other limits."""
+    fate = "ran" if result.fate == "over_limit" else result.fate
+    return result.model_copy(update={"fate": fate, "limit_use": None})
 
 
 def _profile(diagnosis: Diagnosis, cap_bytes: int | None, kind: str) -> JobProfile:

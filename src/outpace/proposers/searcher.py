@@ -18,6 +18,8 @@ from outpace.verify import timing
 
 _MODELS_WEIGHT = 0.5
 _SLOW_START_FACTOR = 1.7
+_CLOSE_TO_A_LIMIT = 0.9
+"""A finalist that uses more of a limit goes last, since its interval would hardly fit under it."""
 _REHEARSAL_PAIRS = 1
 """How many pairs take about as long as both sides' rehearsals."""
 
@@ -81,7 +83,13 @@ class Searcher:
     def finalists(self) -> list[Trial]:
         points = self.strategy.leaders() if self.strategy else []
         trials = [self._trial_of(point) for point in points if point]
-        return [trial for trial in trials if (trial.speedup or 0) > 1 + timing.NO_CHANGE]
+        gains = [trial for trial in trials if (trial.speedup or 0) > self._least_speedup]
+        return sorted(gains, key=lambda trial: (trial.limit_use or 0) > _CLOSE_TO_A_LIMIT)
+
+    @property
+    def _least_speedup(self) -> float:
+        """What a finalist must beat. If the baseline misses a limit, to hold it is enough."""
+        return 0.0 if self.engine.diagnosis.misses_a_limit else 1 + timing.NO_CHANGE
 
     def _trial_of(self, point: Point) -> Trial:
         choice = self.tunables.choice(point)
@@ -93,7 +101,7 @@ class Searcher:
 
     def lead(self) -> float:
         """Return the speedup that a new trial must beat."""
-        return max((trial.speedup or 0 for trial in self.finalists()), default=1 + timing.NO_CHANGE)
+        return max((trial.speedup or 0 for trial in self.finalists()), default=self._least_speedup)
 
     def reserve(self, choice: Choice) -> float:
         """Return the seconds to keep for confirming this choice.

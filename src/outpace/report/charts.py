@@ -12,11 +12,13 @@ from matplotlib.ticker import FormatStrFormatter, MaxNLocator
 from outpace.diagnose.diagnosis import PHASES, named_phases
 from outpace.diagnose.missing import unless_it_fails
 from outpace.report.view import View
+from outpace.verify import goals
 
 _INK = "#777f8c"
 _GOOD = "#1a8a55"
 _BAD = "#cf4338"
 _PHASE_COLOURS = ("#e69f00", "#56b4e9", "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#999999")
+_MOST_PANELS = 3
 _STYLE = {
     "svg.fonttype": "none",
     "font.family": "sans-serif",
@@ -44,6 +46,10 @@ def draw(view: View) -> dict[str, str]:
                 if plot(figure.subplots(), view):
                     figure.legend(loc="outside upper left", ncols=3 if name == "directions" else 7)
                     charts[name] = _svg(figure)
+        with unless_it_fails("the chart of the trade-off", view.failed_parts):
+            figure = Figure(figsize=(8, 3.2), layout="constrained")
+            if _trade_off(figure, view):
+                charts["trade_off"] = _svg(figure)
     return charts
 
 
@@ -90,6 +96,59 @@ def _trajectory(axes: Axes, view: View) -> bool:
     axes.set_ylabel("speedup")
     axes.yaxis.set_major_formatter(FormatStrFormatter("%.2fx"))
     return True
+
+
+def _trade_off(figure: Figure, view: View) -> bool:
+    """Plot a server's throughput against each latency that matters. Return whether it drew."""
+    serving = view.setup.job.serving
+    if not (serving and view.diagnosis and any(trial.figures for trial in view.trials)):
+        return False
+    named = dict.fromkeys([*serving.limits, serving.objective])
+    latencies = [goal for goal in named if goal != "throughput"][:_MOST_PANELS] or ["ttft"]
+    panels = figure.subplots(1, len(latencies), sharey=True, squeeze=False)[0]
+    for axes, goal in zip(panels, latencies, strict=True):
+        _latency_panel(axes, view, goal)
+        if goal in serving.limits:
+            axes.axvline(
+                serving.limits[goal], color=_BAD, linewidth=0.8, linestyle="--", label="limit"
+            )
+        axes.set_xlim(left=0)
+        axes.set_xlabel(f"{goals.title(goal)} (seconds)")
+    panels[0].set_ylabel("tokens a second")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper left", ncols=5)
+    return True
+
+
+def _latency_panel(axes: Axes, view: View, goal: str) -> None:
+    def point(figures: dict[str, float]) -> tuple[float, float]:
+        return figures[goal], figures["throughput"]
+
+    if view.diagnosis and view.diagnosis.figures:
+        axes.plot(*point(view.diagnosis.figures), "s", color=_INK, label="baseline")
+    trials = [trial for trial in view.shown_trials if trial.figures]
+    for label, colour, marker, group in (
+        ("trial", _GOOD, "o", [trial for trial in trials if trial.fate == "ran"]),
+        (
+            "over a limit, or rejected",
+            _BAD,
+            "x",
+            [trial for trial in trials if trial.fate != "ran"],
+        ),
+    ):
+        if group:
+            across, up = zip(*(point(trial.figures) for trial in group), strict=True)
+            axes.plot(across, up, marker, color=colour, label=label)
+    for trial in trials:
+        axes.annotate(str(trial.number), point(trial.figures), (4, 3), textcoords="offset points")
+    if (measured := view.outcome.measurement) and measured.figures:
+        seconds, throughput = point({name: both[1] for name, both in measured.figures.items()})
+        reach = None
+        for result in measured.limits:
+            if result.name == goal and (found := result.candidate).high is not None:
+                seconds = found.estimate
+                reach = [[seconds - found.low], [found.high - seconds]]
+        label = "winner in fresh runs" + (", 95%" if reach else "")
+        axes.errorbar(seconds, throughput, xerr=reach, fmt="D", color=_GOOD, capsize=4, label=label)
 
 
 def _directions(axes: Axes, view: View) -> bool:

@@ -18,6 +18,7 @@ from outpace.report.remaining import remaining
 from outpace.run.places.place import Holding
 from outpace.search.findings import Conflict
 from outpace.units import count, duration, durations, size
+from outpace.verify import goals
 from outpace.verify.verdict import Check, Verdict
 
 _LEVELS = {
@@ -157,8 +158,10 @@ class View:
     def tone(self) -> str:
         if self.outcome.exit_code == 1:
             return "bad"
-        gained = self.outcome.speed == "faster" or (
-            self.outcome.score and self.outcome.score.standing == "better"
+        gained = (
+            self.outcome.speed == "faster"
+            or self.outcome.restores_limits
+            or (self.outcome.score and self.outcome.score.standing == "better")
         )
         return "good" if self.outcome.result == "same" and gained else "plain"
 
@@ -187,6 +190,9 @@ class View:
             "no_change": "Same, at the same speed",
             "inconclusive": "Same, at a speed too close to call",
         }
+        if outcome.restores_limits:
+            at_what_speed = words[speedup.speed].removeprefix("Same, ")
+            return f"Now within the limits, {at_what_speed}"
         return words[speedup.speed]
 
     @property
@@ -210,6 +216,14 @@ class View:
                 f"Its speedup is {speedup.low:.2f}x to {speedup.high:.2f}x with 95% confidence, "
                 f"from {count(len(measured.pair_speedups), 'fresh pair')} of runs: "
                 f"{measured.unit} takes {after} against {before}."
+            )
+        for result in measured.limits if measured else []:
+            goal = result.name
+            lines.append(
+                f"Its {goal} is {result.candidate.described(goal)} with 95% confidence, from "
+                f"{count(result.candidate.requests, 'request')}, against a limit of "
+                f"{goals.shown(goal, result.limit)}. "
+                f"The baseline's is {result.baseline.described(goal)}."
             )
         if (score := outcome.score) and outcome.result == "same":
             lines.append(

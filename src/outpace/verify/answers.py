@@ -1,35 +1,20 @@
 """Compares two greedy answers to one request: the same, apart by a near-tie, or wrong."""
 
+import itertools
 import math
 import re
 from typing import Literal
 
+from outpace.verify import divergence
+from outpace.verify.case import RULES
 from outpace.verify.evidence import Record
+from outpace.verify.replies import Answer, Token
 
 Relation = Literal["same", "near_tie", "wrong", "unknown"]
 
 _END = re.compile(r"|<.*>")
 _LEAST_TIE = 0.05
 _SHIFT_FACTOR = 5
-
-
-class Token(Record):
-    text: str
-    logprob: float
-    rivals: dict[str, float] = {}
-    """The log-probabilities of the most likely tokens at this position."""
-
-
-class Answer(Record):
-    request: int
-    """The request's index in the file, from 0."""
-    text: str = ""
-    finish: str = ""
-    tokens: list[Token] = []
-    """The answer's tokens. Empty unless the server gave log-probabilities."""
-    token_count: int = 0
-    first_seconds: float = 0.0
-    seconds: float = 0.0
 
 
 class Rescored(Record):
@@ -50,25 +35,37 @@ class Rescored(Record):
 
 
 def key_of(answer: Answer) -> str:
-    return f"{answer.request}:{answer.text}"
+    layout = "".join(f"/{part.kind} {len(part.text)}" for part in answer.parts or [])
+    return f"{answer.request}{layout}:{answer.text}"
 
 
 def relation(
-    ours: Answer, theirs: Answer, rescored: dict[str, Rescored], tolerance: float
+    ours: Answer,
+    theirs: Answer,
+    rescored: dict[str, Rescored],
+    tolerance: float,
+    rules: int = RULES,
 ) -> tuple[Relation, str]:
     """Return how the candidate's answer (`theirs`) relates to the baseline's, and the details.
 
     `tolerance` is the largest margin in log-probability that counts as a near-tie.
     """
-    if ours.text == theirs.text:
+    if ours.says_the_same_as(theirs):
         return "same", ""
-    if theirs.finish == "length" and ours.text.startswith(theirs.text):
-        return "wrong", f"is cut off after {len(theirs.text)} of {len(ours.text)} characters"
-    if ours.finish == "length" and theirs.text.startswith(ours.text):
-        return "wrong", "goes on past its limit"
+    if ours.text == theirs.text:
+        return "wrong", f"has the same text as {_layout(theirs)}, not as {_layout(ours)}"
+    served = _served_margin(ours, theirs) if rules >= 4 else None
+    # A near-tie at the last token may swap it for one that is only its beginning.
+    may_be_a_tie = served is not None and served <= tolerance
+    if not (may_be_a_tie and ours.token_count == theirs.token_count):
+        if theirs.finish == "length" and ours.text.startswith(theirs.text):
+            return "wrong", f"is cut off after {len(theirs.text)} of {len(ours.text)} characters"
+        if ours.finish == "length" and theirs.text.startswith(ours.text):
+            return "wrong", "goes on past its limit"
     before = rescored.get(key_of(ours))
     after = rescored.get(key_of(theirs))
-    served = _served_margin(ours, theirs)
+    if served is None and not (ours.parts or theirs.parts):
+        served = _margin_in_plain_text(ours, theirs)
     if served is not None:
         margin = served
         if theirs.tokens:
@@ -85,19 +82,32 @@ def relation(
     return "wrong", f"is {_first_difference(ours, theirs)}, which the model prefers {by}"
 
 
+def _layout(answer: Answer) -> str:
+    return " and ".join(f"{part.kind} of {len(part.text)} characters" for part in answer.all_parts)
+
+
 def _first_difference(ours: Answer, theirs: Answer) -> str:
     """Quote both texts around the first character at which they differ."""
-    start = next(
-        (i for i, (a, b) in enumerate(zip(ours.text, theirs.text, strict=False)) if a != b), None
-    )
-    start = max(0, (min(len(ours.text), len(theirs.text)) if start is None else start) - 12)
+    start = max(0, divergence.shared_length(ours.text, theirs.text) - 12)
     return f"{theirs.text[start : start + 40]!r}, not {ours.text[start : start + 40]!r}"
 
 
 def _served_margin(ours: Answer, theirs: Answer) -> float | None:
+    """Return the baseline's margin, or the candidate's where it goes on after the baseline's end.
+
+    A stream may give no log-probabilities for the token that ends it.
+    """
+    margin = divergence.served_margin(ours, theirs)
+    if margin is None and ours.finish != "length" and theirs.text.startswith(ours.text):
+        return divergence.served_margin(theirs, ours)
+    return margin
+
+
+def _margin_in_plain_text(ours: Answer, theirs: Answer) -> float | None:
     """Return by how much the baseline prefers its own token where the texts first differ.
 
-    Return None if the log-probabilities that it served do not say.
+    The tokens need to spell the text only up to there. Return None if the log-probabilities that
+    the baseline served do not say.
     """
     if theirs.finish == "length" and 0 < theirs.token_count < 0.9 * ours.token_count:
         return math.inf
@@ -124,7 +134,7 @@ def _served_margin(ours: Answer, theirs: Answer) -> float | None:
 
 def _logprob_shifts(ours: Answer, theirs: Answer) -> list[float]:
     """Return how far the sides' top log-probabilities differ, up to the first different token."""
-    common = len(logprob_gaps(ours, theirs)) + 1
+    common = len(_common_tokens(ours, theirs)) + 1
     pairs = list(zip(ours.tokens, theirs.tokens, strict=False))[:common]
     return [
         abs(own.rivals[text] - other.rivals[text])
@@ -163,9 +173,13 @@ def _rescored_margin(
 
 def logprob_gaps(ours: Answer, theirs: Answer) -> list[float]:
     """Return each token's difference in log-probability, as long as the tokens are the same."""
-    gaps = []
-    for own, other in zip(ours.tokens, theirs.tokens, strict=False):
-        if own.text != other.text:
-            break
-        gaps.append(abs(own.logprob - other.logprob))
-    return gaps
+    return [
+        abs(own.logprob - other.logprob)
+        for own, other in _common_tokens(ours, theirs)
+        if own.is_scored and other.is_scored
+    ]
+
+
+def _common_tokens(ours: Answer, theirs: Answer) -> list[tuple[Token, Token]]:
+    pairs = zip(ours.tokens, theirs.tokens, strict=False)
+    return list(itertools.takewhile(lambda pair: pair[0].text == pair[1].text, pairs))

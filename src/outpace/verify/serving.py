@@ -4,65 +4,21 @@ from typing import Literal
 
 import numpy as np
 
-from outpace.units import count, duration
-from outpace.verify import answers, timing
-from outpace.verify.answers import Answer, Rescored
+from outpace.units import count
+from outpace.verify import answers, goals, limits, timing
+from outpace.verify.answers import Rescored
 from outpace.verify.checks import execution, workload
-from outpace.verify.evidence import Record
+from outpace.verify.goals import Goal, shown
+from outpace.verify.loads import Load
+from outpace.verify.replies import Answer
 from outpace.verify.tolerance import FACTOR
 from outpace.verify.verdict import CheckResult, Level, Verdict, decided, within
 from outpace.verify.whole_case import WholeCase
-
-Goal = Literal["throughput", "ttft", "tpot"]
 
 # The margin in log-probability that rounding can overturn. A bfloat16 logit between 16 and 32 moves
 # in steps of 0.125.
 _NEAR_TIE = {"float32": 0.01, "half": 0.3, "precision": 0.6}
 _REMEMBERED = 4
-
-
-class Load(Record):
-    """A fresh server's answers to some requests, each sent once."""
-
-    failure: str | None = None
-    answers: list[Answer] = []
-    alone: list[Answer] = []
-    """The answers to a few of the requests, sent again one at a time."""
-    seconds: float = 0.0
-    startup_seconds: float = 0.0
-    peak_bytes: int = 0
-    place: str = ""
-
-    @property
-    def characters(self) -> int:
-        return sum(len(answer.text) for answer in self.answers)
-
-    def cost(self, goal: Goal) -> float:
-        """Return the seconds to the first token for `ttft`, and else the seconds for a character.
-
-        Work is counted in characters, which a server cannot misreport.
-        """
-        if goal == "ttft":
-            return float(np.mean([answer.first_seconds for answer in self.answers]))
-        streaming = sum(answer.seconds - answer.first_seconds for answer in self.answers)
-        total = sum(answer.seconds for answer in self.answers)
-        if goal == "tpot" and streaming < 0.05 * total:  # the server does not stream
-            streaming = total
-        return (self.seconds if goal == "throughput" else streaming) / max(self.characters, 1)
-
-    def figure(self, goal: Goal, reference: "Load") -> float:
-        """Return the goal in its usual unit: tokens a second for throughput, and else seconds.
-
-        A token counts as many characters as it has on average in `reference`, the baseline's load.
-        """
-        tokens = sum(answer.token_count for answer in reference.answers)
-        characters = max(reference.characters, 1) / max(tokens, 1)
-        seconds = self.cost(goal) * (1 if goal == "ttft" else characters)
-        return 1 / seconds if goal == "throughput" else seconds
-
-
-def shown(goal: Goal, figure: float) -> str:
-    return f"{figure:,.1f} tokens a second" if goal == "throughput" else duration(figure)
 
 
 class ServingCase(WholeCase):
@@ -81,11 +37,10 @@ class ServingCase(WholeCase):
 
     @property
     def speedups(self) -> list[float]:
-        return [
-            ours.cost(self.objective) / theirs.cost(self.objective)
-            for ours, theirs in self.pairs
-            if not theirs.failure
-        ]
+        return [self._gain(ours, theirs) for ours, theirs in self.pairs if not theirs.failure]
+
+    def _gain(self, ours: Load, theirs: Load) -> float:
+        return ours.cost(self.objective, self.baseline) / theirs.cost(self.objective, self.baseline)
 
     @property
     def speedup(self) -> timing.Speedup | None:
@@ -135,6 +90,8 @@ class ServingCase(WholeCase):
                 "fresh_work": self._fresh_work(),
             },
         }
+        if self.rules_version >= 4:
+            findings["workload"]["context"] = self._context()
         return decided(
             None,
             f"answered {count(len(self.candidate.answers), 'request')}",
@@ -175,9 +132,8 @@ class ServingCase(WholeCase):
             theirs,
         )
         # A timed answer has no log-probabilities. If its text is the audited one's, use that one.
-        return answers.relation(
-            ours, audited if audited.text == theirs.text else theirs, self.rescored, self._tolerance
-        )
+        judged = audited if audited.says_the_same_as(theirs) else theirs
+        return answers.relation(ours, judged, self.rescored, self._tolerance, self.rules_version)
 
     def _agree(self, found: list[Answer], when_empty: str) -> CheckResult:
         if not found:
@@ -197,7 +153,7 @@ class ServingCase(WholeCase):
                 *(answer for ours, _ in self.pairs for answer in ours.answers),
             ]
             unsteady = np.mean(
-                [ours.text != again.text for ours, again in self._paired(own)] or [False]
+                [not ours.says_the_same_as(again) for ours, again in self._paired(own)] or [False]
             )
             if unsteady and len(unknown) <= 2 * unsteady * len(found):
                 why = (
@@ -223,7 +179,7 @@ class ServingCase(WholeCase):
         """
         if not self.speedups:
             return CheckResult("not_applicable", "nothing was timed")
-        first = self.baseline.cost(self.objective) / self.candidate.cost(self.objective)
+        first = self._gain(self.baseline, self.candidate)
         if min(self.speedups) > _REMEMBERED * max(first, 1.0):
             later = f"{first:.1f}x at first and {min(self.speedups):.1f}x or more later"
             return CheckResult(
@@ -269,7 +225,7 @@ class ServingCase(WholeCase):
             return CheckResult("not_applicable", "--batch-invariant was not asked for")
         batched = {answer.request: answer for answer in self.candidate.answers}
         for alone in self.candidate.alone:
-            if alone.text != batched[alone.request].text or any(
+            if not alone.says_the_same_as(batched[alone.request]) or any(
                 answers.logprob_gaps(alone, batched[alone.request])
             ):
                 return CheckResult(
@@ -290,6 +246,7 @@ class ServingCase(WholeCase):
             if (scored := self.rescored.get(answers.key_of(answer)))
             and 0 <= len(answer.tokens) - len(scored.tokens) <= 1
             for token, logprob in zip(answer.tokens, scored.logprobs, strict=False)
+            if token.is_scored
         ]
         if not gaps:
             return CheckResult(
@@ -304,20 +261,35 @@ class ServingCase(WholeCase):
         )
         return CheckResult("pass" if mean <= allowed else "fail", detail)
 
+    def _context(self) -> CheckResult:
+        """Check that long requests still fit. llama.cpp can divide its context among its slots."""
+        ours, theirs = self.baseline.context_tokens, self.candidate.context_tokens
+        if not (ours and theirs):
+            return CheckResult(
+                "not_applicable", "the server does not say how long a request may be"
+            )
+        detail = f"a request may have {theirs:,} tokens, against the baseline's {ours:,}"
+        if theirs < ours:
+            return CheckResult("unchecked", f"{detail}, so longer ones than these may be refused")
+        return CheckResult("pass", detail)
+
     def _limits(self) -> CheckResult:
+        if self.rules_version < 4 or not self.limits:
+            return self._limits_without_intervals()
+        if not self.pairs:
+            return limits.in_an_audit(self.limits, self.candidate, self.baseline)
+        timed = [theirs for _, theirs in self.pairs]
+        return limits.in_fresh_runs(self.limits, timed, self.baseline)
+
+    def _limits_without_intervals(self) -> CheckResult:
         loads = [theirs for _, theirs in self.pairs] or [self.candidate]
         figures = {
             goal: float(np.mean([load.figure(goal, self.baseline) for load in loads]))
             for goal in self.limits
         }
         for goal, limit in self.limits.items():
-            missed = figures[goal] < limit if goal == "throughput" else figures[goal] > limit
-            if missed:
-                return CheckResult(
-                    "fail",
-                    f"{goal} is {shown(goal, figures[goal])}, "
-                    f"against a limit of {shown(goal, limit)}",
-                )
+            if goals.use(goal, figures[goal], limit) > 1:
+                return CheckResult("fail", goals.against(goal, figures[goal], limit))
         said = ", ".join(f"{goal} is {shown(goal, figure)}" for goal, figure in figures.items())
         return (
             CheckResult("pass", said) if said else CheckResult("not_applicable", "no limit was set")

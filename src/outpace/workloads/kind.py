@@ -47,5 +47,8 @@ PYTHON = Flag(
     "python", str, "The job's interpreter, for a function, a scorer or a predictor.", "PATH"
 )
 OBJECTIVE = Flag(
-    "objective", str, "Serving: throughput, ttft or tpot. Metric: score, time or updates.", "NAME"
+    "objective",
+    str,
+    "Serving: throughput, ttft, tpot, or as ttft_p99. Metric: score, time or updates.",
+    "NAME",
 )

@@ -46,7 +46,7 @@ flex_attention:
 fused_attention:
   summary: Attention in one kernel, which never stores the scores.
   names: (use_)?(flash(_att(n|ention))?|sdpa)
-  amounts: {eager: 0, manual: 0, naive: 0, math: 0, torch: 0, sdpa: 1, flash: 1.05, flash_attention_2: 1.1, disabled: 0}
+  amounts: {eager: 0, manual: 0, naive: 0, math: 0, torch: 0, sdpa: 1, auto: 1, flash: 1.05, flash_attention_2: 1.1, disabled: 0}
   time: 0.85
   memory: 0.8
   try: true

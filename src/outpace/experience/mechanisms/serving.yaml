@@ -21,6 +21,12 @@ batched_tokens:
     sglang: --chunked-prefill-size
     llamacpp: --ubatch-size
     transformers_serve: --cb-max-batch-tokens
+prompt_tokens_between_steps:
+  summary: The most prompt tokens that are read between two tokens of a running answer.
+  kind: count
+  names: prompt_tokens_between_steps
+  time: 0.99
+  spellings: {llamacpp: --batch-size}
 prefix_cache:
   summary: Keep the keys and values of prompts' beginnings for later requests.
   time: 0.92
@@ -42,7 +48,9 @@ cache_share:
     transformers_serve: --cb-max-memory-percent
 speculative_decoding:
   summary: Guess several tokens cheaply, and check them in one pass.
+  amounts: {ngram-simple: 1, ngram-mod: 0.9}
   time: 0.85
+  time_on_cpu: 1.0
   spellings: {vllm: --speculative-config, sglang: --speculative-algorithm, llamacpp: --spec-type}
 split_prefill_and_decode:
   summary: Some devices read prompts, and others write answers.

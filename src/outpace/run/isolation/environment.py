@@ -29,7 +29,9 @@ _MODEL_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY")
 _HUGGING_FACE_CACHES = ("hub", "datasets", "modules", "xet")
 _CACHE_VARIABLES = (
     *("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR"),
-    *("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "VLLM_CACHE_ROOT"),
+    *("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TILELANG_CACHE_DIR"),
+    *("VLLM_ASSETS_CACHE", "VLLM_XLA_CACHE_PATH", "FLASHINFER_CACHE_DIR", "FLASHINFER_CUBIN_DIR"),
+    *("SGLANG_DG_CACHE_DIR", "SGLANG_JIT_CACHE_DIR", "SGLANG_CUTE_AOT_CACHE_DIR"),
 )
 
 
@@ -87,15 +89,10 @@ def caches(environment: dict[str, str], protected: list[Path]) -> list[Path]:
         environment["TORCHINDUCTOR_CACHE_DIR"],
         base / "torch_extensions",
         Path(environment.get("TRITON_HOME") or home, ".triton"),
+        *_engine_caches(environment),
         *(environment[name] for name in _CACHE_VARIABLES if environment.get(name)),
     ]
-    if_present = (
-        home / ".nv",
-        base / "vllm",
-        base / "flashinfer",
-        base / "mamba/proc",
-        _uv_cache(environment),
-    )
+    if_present = (home / ".nv", base / "mamba/proc", _uv_cache(environment))
     folders += [folder for folder in if_present if folder.is_dir()]
     usable = []
     for folder in [Path(folder).expanduser().resolve() for folder in folders]:
@@ -110,6 +107,25 @@ def caches(environment: dict[str, str], protected: list[Path]) -> list[Path]:
                 continue
             usable.append(folder)
     return usable
+
+
+def _engine_caches(environment: dict[str, str]) -> list[Path]:
+    """Return where the serving engines and their kernel libraries compile and download to.
+
+    SGLang and FlashInfer do not read `XDG_CACHE_HOME`.
+    """
+    home = Path.home()
+    base = _cache_home(environment)
+    usual = {
+        "VLLM_CACHE_ROOT": base / "vllm",
+        "LLAMA_CACHE": base / "llama.cpp",
+        "SGLANG_CACHE_DIR": home / ".cache/sglang",
+        "DG_JIT_CACHE_DIR": home / ".deep_gemm",
+    }
+    return [
+        *(Path(environment.get(name) or folder) for name, folder in usual.items()),
+        Path(environment.get("FLASHINFER_WORKSPACE_BASE") or home, ".cache/flashinfer"),
+    ]
 
 
 def _compile_cache() -> str:

@@ -27,6 +27,10 @@ _PRIVATE_CACHES = (
     "TRITON_CACHE_DIR",
     "TORCH_EXTENSIONS_DIR",
     "CUDA_CACHE_PATH",
+    "VLLM_CACHE_ROOT",
+    "SGLANG_CACHE_DIR",
+    "DG_JIT_CACHE_DIR",
+    "FLASHINFER_WORKSPACE_BASE",
 )
 _ASSIGNMENT = re.compile(rb"^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=.*$", re.MULTILINE)
 

@@ -6,16 +6,17 @@ This program runs in the trial's sandbox.
 import contextlib
 import http.client
 import itertools
+import resource
 import socket
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 from outpace.probe.programs import service
 from outpace.workloads import supervising
-from outpace.workloads.serving import client
+from outpace.workloads.serving import client, traffic
 
 Body = dict[str, Any]
 
@@ -23,6 +24,8 @@ _UNREACHABLE = (OSError, http.client.HTTPException)
 _WARM_TOKENS = 8
 _MOST_FAILURES = 10
 _STARTING = (425, 429, 502, 503)
+# llama.cpp gives log-probabilities for a request with tools only if it is not streamed.
+_WAYS_TO_LOGPROBS = ({"logprobs": True}, {"logprobs": True, "stream": False})
 
 
 class Driver:
@@ -30,17 +33,17 @@ class Driver:
     _only_chats: bool
     _model: str
 
-    def usage(self) -> dict[str, Any]:
-        """Return what the server prints for `--help`."""
+    def usage(self, flag: str) -> dict[str, Any]:
+        """Return what the server prints for `flag`, which asks for its help."""
         server = supervising.start(
-            {"port": 0}, ["--help"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            {"port": 0}, [flag], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
         with contextlib.suppress(subprocess.TimeoutExpired):
             return {"text": server.communicate(timeout=120)[0].decode(errors="replace")}
         return {"text": ""}
 
     def start(self, example: Body, names: list[str], concurrency: int) -> dict[str, Any]:
-        """Start the server and warm it up. Return its start-up time and the machine.
+        """Start the server and warm it up. Return its start-up time, the machine and its model.
 
         The warm-up has prompts of its own, so that no prefix cache holds the user's.
         """
@@ -50,10 +53,12 @@ class Driver:
             sys.argv[sys.argv.index("--api-key") + 1] if "--api-key" in sys.argv[:-1] else None
         )
         self._named = example.get("model")
-        self._gives_logprobs = True
+        self._ways = {has_tools: list(_WAYS_TO_LOGPROBS) for has_tools in (False, True)}
+        """For requests with and without tools, the ways that the server has not refused."""
         machine = supervising.machine()
         started = time.perf_counter()
         self._server = supervising.start({"port": self._port})
+        _allow_connections()
         prompts = [f"{number * 7919}: count on from here." for number in range(concurrency + 1)]
         bodies = [
             {"messages": [{"role": "user", "content": p}]}
@@ -68,7 +73,20 @@ class Driver:
             sys.exit(f"RequestError: the server does not answer: {self._last_error}")
         seconds = time.perf_counter() - started
         self.load(others if warms_up else [], concurrency, False)
-        return {"seconds": seconds, "machine": machine}
+        return {"seconds": seconds, "machine": machine, "model": self._described()}
+
+    def _described(self) -> dict[str, Any]:
+        """Return the fields of a `Load` that the server's list of models gives."""
+        with contextlib.suppress(ValueError, LookupError, TypeError, *_UNREACHABLE):
+            listed = client.get(self._port, "/v1/models", self._key)["data"]
+            entry = next((entry for entry in listed if entry["id"] == self._model), listed[0])
+            meta = entry.get("meta") or {}
+            weights = meta.get("n_params")
+            return {
+                "context_tokens": meta.get("n_ctx") or entry.get("max_model_len"),
+                "weight_bits": round(8 * meta["size"] / weights, 2) if weights else None,
+            }
+        return {}
 
     def _wait_for_answer(self, body: Body, names: list[str]) -> bool:
         """Return whether the server answers this request. Wait for as long as it is starting."""
@@ -94,7 +112,9 @@ class Driver:
         """Find the model's name, if the requests give none, and whether a bare prompt is taken."""
         listed = []
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            listed = [entry["id"] for entry in client.get(self._port, "/v1/models")["data"]]
+            listed = [
+                entry["id"] for entry in client.get(self._port, "/v1/models", self._key)["data"]
+            ]
         own = [word for word in sys.argv[1:] if word in listed]
         if "model" in body:
             models = [body["model"]]
@@ -112,39 +132,45 @@ class Driver:
                 return
         raise refusals[0]
 
-    def _complete(self, body: Body, logprobs: bool) -> dict[str, Any]:
+    def _complete(self, body: Body, logprobs: bool, started: float | None = None) -> dict[str, Any]:
         body = {"model": self._model, **body}
         if self._only_chats and "prompt" in body:
             body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
-        try:
-            return client.complete(self._port, body, logprobs and self._gives_logprobs, self._key)
-        except client.RequestRefused:
-            if not logprobs:
-                raise
-            self._gives_logprobs = False
-            return self._complete(body, False)
-
-    def load(self, bodies: list[Body], concurrency: int, logprobs: bool) -> dict[str, Any]:
-        """Send the requests, `concurrency` at once, and return the answers and the total time."""
-        answers = []
-        peak = 0
-        started = time.perf_counter()
-        with ThreadPoolExecutor(concurrency) as threads:
+        has_tools = bool(body.get("tools"))
+        for way in self._ways[has_tools] if logprobs else []:
             try:
-                for answer in threads.map(lambda body: self._complete(body, logprobs), bodies):
-                    answers.append(answer)
-                    self.link.send("update")
-            except (client.RequestRefused, ValueError, *_UNREACHABLE) as error:
-                threads.shutdown(wait=False, cancel_futures=True)
-                time.sleep(0.5)
-                self._require_server()
-                sys.exit(f"RequestError: request {len(answers) + 1} failed: {error}")
-            seconds = time.perf_counter() - started
-            peak = supervising.resident_bytes(self._server)
+                return client.complete(self._port, body, self._key, started=started, **way)
+            except client.RequestRefused:
+                self._ways[has_tools] = [other for other in self._ways[has_tools] if other != way]
+        return client.complete(self._port, body, self._key, started=started)
+
+    def load(
+        self,
+        bodies: list[Body],
+        concurrency: int,
+        logprobs: bool,
+        offsets: list[float] | None = None,
+        allowances: Sequence[tuple[str, float, int]] = (),
+    ) -> dict[str, Any]:
+        """Send the requests as `traffic.send` does, and return the answers and the total time."""
+        started = time.perf_counter()
+        try:
+            answers = traffic.send(
+                lambda index, due: self._complete(bodies[index], logprobs, due),
+                len(bodies),
+                concurrency,
+                offsets,
+                [traffic.Allowance(*fields) for fields in allowances],
+                lambda: self.link.send("update"),
+            )
+        except traffic.RequestFailed as error:
+            time.sleep(0.5)
+            self._require_server()
+            sys.exit(f"RequestError: request {error.index + 1} failed: {error}")
         return {
-            "answers": answers,
-            "seconds": seconds,
-            "peak_bytes": peak,
+            "answers": list(answers.items()),
+            "seconds": time.perf_counter() - started,
+            "peak_bytes": supervising.resident_bytes(self._server),
             "only_chats": self._only_chats,
         }
 
@@ -152,6 +178,13 @@ class Driver:
         if (status := self._server.poll()) is not None:
             print("The server has ended.", file=sys.stderr)
             sys.exit(128 - status if status < 0 else status or 1)
+
+
+def _allow_connections() -> None:
+    """Raise this process's limit on open files, since every waiting request holds one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * traffic.MOST_AT_ONCE), hard))
 
 
 def main() -> None:

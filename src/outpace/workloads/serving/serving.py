@@ -1,32 +1,37 @@
 """Runs and judges a server. Every launch is a fresh server that sees each request once."""
 
-import contextlib
 import math
-import statistics
 from dataclasses import replace
 from functools import cached_property
 
 from outpace.diagnose.diagnosis import Diagnosis
 from outpace.errors import OutpaceError
-from outpace.job import layout, servers
+from outpace.job import layout, server_settings, servers
 from outpace.job.command import Command
 from outpace.job.facts import Description, Facts
 from outpace.job.kinds import Serving
 from outpace.job.spec import Job
 from outpace.job.variant import Variant
 from outpace.journal import tables
-from outpace.journal.records import Measurement, Options
+from outpace.journal.records import Options
 from outpace.journal.tables import Table
 from outpace.run.failures.failure import LaunchFailed
 from outpace.run.launch import Launch, Limits
-from outpace.units import duration, parse_seconds, size
-from outpace.verify.answers import Answer, Rescored, key_of
+from outpace.units import parse_seconds
+from outpace.verify import limits, timing
+from outpace.verify.answers import Rescored, key_of
+from outpace.verify.case import RULES
 from outpace.verify.evidence import Machine, Record
-from outpace.verify.serving import Goal, Load, ServingCase, shown
-from outpace.verify.verdict import Verdict
+from outpace.verify.loads import Load, are_streamed
+from outpace.verify.replies import Answer
+from outpace.verify.serving import ServingCase
+from outpace.verify.verdict import Verdict, within
 from outpace.workloads import helpers
 from outpace.workloads.context import Context
-from outpace.workloads.serving import requests
+from outpace.workloads.limited import LimitedScreening
+from outpace.workloads.serving import figures, scoring
+from outpace.workloads.serving.requests import Body
+from outpace.workloads.serving.schedule import Schedule
 from outpace.workloads.session import Session
 from outpace.workloads.verdicts import judge_and_store
 from outpace.workloads.workload import Confirmation, Screening, Workload
@@ -34,11 +39,6 @@ from outpace.workloads.workload import Confirmation, Screening, Workload
 _DRIVER = helpers.in_our_python("outpace.workloads.serving.driver")
 _ALONE = 3
 _ALONE_IF_ASKED = 16
-_NAMES: dict[Goal, str] = {
-    "throughput": "Throughput",
-    "ttft": "Time to the first token",
-    "tpot": "Time for each token",
-}
 
 
 class _Loads(Record):
@@ -56,16 +56,16 @@ class ServingWork(Workload[_Loads]):
     compared = "the answers"
     section_type = Serving
     case_type = ServingCase
-    waivable = ("answers", "held_back", "trainer_logprobs", "reproduces", "fresh_work")
+    waivable = ("answers", "held_back", "trainer_logprobs", "reproduces", "fresh_work", "context")
     pair_table = _PAIRS
 
     def __init__(self, context: Context, job: Job, baseline: Variant, options: Options) -> None:
         super().__init__(context, job, baseline, options)
         assert job.serving is not None
         self._wanted = job.serving
-        self._bodies = requests.read(context.workspace.project / job.serving.requests)
-        self._held_back = requests.held_back(len(self._bodies))
-        self._all = list(range(len(self._bodies)))
+        self._schedule = Schedule(context.workspace.project, job.serving)
+        self._schedule.require_time(context.seconds_left)
+        figures.fewest_pairs(job.serving, len(self._schedule.every))
         self._rescored: dict[str, Rescored] = {}
         self._only_chats = False
 
@@ -77,64 +77,76 @@ class ServingWork(Workload[_Loads]):
         limits = Limits(parse_seconds(written.timeout), session.deadline)
         with Launch(session.places.current, Variant(command), _DRIVER, limits) as launch:
             launch.advance(1)
-            usage = helpers.ask(launch, "usage")["text"]
-        job = super().discover(session, command, written)
-        return job.model_copy(update={"settings": servers.settings(facts, usage)})
+            flag = server_settings.help_flag(facts)
+            usage = helpers.ask(launch, "usage", flag=flag)["text"]
+        assert written.serving is not None
+        settings = server_settings.settings(facts, usage, written.serving)
+        return super().discover(session, command, written).model_copy(update={"settings": settings})
 
     def _load(
         self,
         variant: Variant,
         numbers: list[int],
         audit: bool = False,
-        deadline: float | None = None,
+        seed: int = 0,
+        trial_deadline: float | None = None,
     ) -> Load:
+        """Start the server and send it these requests. `seed` chooses random arrivals.
+
+        A trial is stopped early once it has missed a limit.
+        """
         project = self._context.workspace.project
-        concurrency = self._wanted.concurrency
+        schedule = self._schedule
         if "{port}" not in variant.command.text() + layout.script_text(project, variant.command):
             raise OutpaceError(
                 f"The command has no {{port}}: {variant.command.text()}",
                 "Put it where the port goes.",
             )
-        with helpers.started(self._context, self._job, variant, _DRIVER, deadline) as launch:
-            order = {
-                "example": self._bodies[0],
-                "names": servers.model_names(variant.command),
-                "concurrency": concurrency,
-            }
-            start = helpers.ask(launch, "start", **order)
-
-            def send(chosen: list[int], at_once: int) -> tuple[list[Answer], float, int]:
-                bodies = [self._bodies[number] for number in chosen]
-                got = helpers.ask(
-                    launch, "load", bodies=bodies, concurrency=at_once, logprobs=audit
-                )
-                self._only_chats = got["only_chats"]
-                found = [
-                    Answer(request=n, **answer)
-                    for n, answer in zip(chosen, got["answers"], strict=True)
-                ]
-                return found, got["seconds"], got["peak_bytes"]
-
-            answers, seconds, peak = send(numbers, concurrency)
+        with helpers.started(self._context, self._job, variant, _DRIVER, trial_deadline) as launch:
+            start = helpers.ask(
+                launch,
+                "start",
+                example=schedule.bodies[0],
+                names=servers.model_names(variant.command),
+                concurrency=self._wanted.concurrency,
+            )
+            load = self._send(
+                launch,
+                numbers,
+                concurrency=self._wanted.concurrency,
+                logprobs=audit,
+                offsets=schedule.offsets(numbers, seed),
+                allowances=schedule.allowances(len(numbers)) if trial_deadline else [],
+            )
             if self._wanted.batch_invariant:
                 again = _ALONE_IF_ASKED
             else:
                 again = _ALONE if variant.key == self._baseline.key else 0
-            alone = send(numbers[:again], 1)[0] if audit and again else []
+            if audit and again:
+                load.alone = self._send(
+                    launch, numbers[:again], concurrency=1, logprobs=True
+                ).answers
         self._context.run.put(tables.MACHINE, Machine.model_validate(start["machine"]))
         place = self._context.places.current.name
+        more = {"startup_seconds": start["seconds"], "place": place, **start["model"]}
+        return Load.model_validate(dict(load) | more)
+
+    def _send(self, launch: Launch, numbers: list[int], **how: object) -> Load:
+        bodies = [self._schedule.bodies[number] for number in numbers]
+        got = helpers.ask(launch, "load", bodies=bodies, **how)
+        self._only_chats = got["only_chats"]
+        answers = [Answer(request=numbers[index], **fields) for index, fields in got["answers"]]
         return Load(
             answers=answers,
-            alone=alone,
-            seconds=seconds,
-            startup_seconds=start["seconds"],
-            peak_bytes=peak,
-            place=place,
+            seconds=got["seconds"],
+            peak_bytes=got["peak_bytes"],
+            streams=are_streamed(answers),
+            arrives_at_random=bool(self._wanted.rate and not self._wanted.timestamps),
         )
 
-    def _load_or_failure(self, variant: Variant, audit: bool) -> Load:
+    def _load_or_failure(self, variant: Variant, audit: bool, seed: int = 0) -> Load:
         try:
-            return self._load(variant, self._all, audit)
+            return self._load(variant, self._schedule.every, audit, seed)
         except LaunchFailed as failure:
             if variant.key == self._baseline.key or not failure.is_the_variants:
                 raise
@@ -151,8 +163,9 @@ class ServingWork(Workload[_Loads]):
         )
 
     @cached_property
-    def _searched(self) -> list[int]:
-        return [number for number in self._all if number not in self._held_back]
+    def _reference(self) -> Load:
+        """The baseline's audit, by which every load's tokens are counted."""
+        return self._audit(self._baseline)
 
     def _baseline_here(self, sealed: bool) -> Load:
         key = f"baseline/{self._context.places.current.name}/{sealed}"
@@ -162,7 +175,7 @@ class ServingWork(Workload[_Loads]):
             key,
             "doctor",
             "timing the baseline",
-            lambda: self._load(variant, self._searched),
+            lambda: self._load(variant, self._schedule.searched),
         )
 
     @property
@@ -170,22 +183,38 @@ class ServingWork(Workload[_Loads]):
         self._audit(self._baseline)
         return self._context.run.require(tables.MACHINE)
 
+    @property
+    def _is_searching(self) -> bool:
+        return self._context.run.has(tables.DIAGNOSIS)
+
     def _case(self, candidate: Variant) -> ServingCase:
-        project = self._context.workspace.project
-        ours, theirs = (servers.formats(project, side) for side in (self._baseline, candidate))
-        wanted = self._wanted.model_dump(
-            include={"objective", "limits", "batch_invariant", "matches_trainer"}
+        """Return the case of the audits. In a search, trials and fresh pairs judge the limits."""
+        ours, theirs = self._audit(self._baseline), self._audit(candidate)
+        formats = servers.formats_of_both(
+            self._context.workspace.project,
+            (self._baseline, candidate),
+            [ours.weight_bits, theirs.weight_bits],
         )
-        wanted |= {"baseline": self._audit(self._baseline), "candidate": self._audit(candidate)}
-        held_back = self._held_back if self._context.run.has(tables.DIAGNOSIS) else []
+        if candidate.key != self._baseline.key and within("precision", self._options.allow):
+            formats[1].extend(servers.formats_by_batch(ours.weight_bits))
         return ServingCase(
-            terms=self._terms(candidate), formats=(ours, theirs), held_back=held_back, **wanted
+            terms=self._terms(candidate),
+            formats=formats,
+            held_back=self._schedule.held_back if self._is_searching else [],
+            limits={} if self._is_searching else self._wanted.limits,
+            **self._wanted.model_dump(include={"objective", "batch_invariant", "matches_trainer"}),
+            baseline=ours,
+            candidate=theirs,
         )
 
     def _judge(self, case: ServingCase, key: str) -> Verdict:
         case.rescored = self._rescored
+        case.rules_version = RULES
         if not case.candidate.failure and (unknown := case.to_rescore):
-            self._rescore(unknown)
+            asked = [(self._as_sent(answer.request), answer) for answer in unknown]
+            self._rescored |= scoring.rescored(
+                self._context, self._job, self._baseline.command, asked
+            )
         requested = {
             key_of(answer)
             for load in (case.baseline, case.candidate, *(t for _, t in case.pairs))
@@ -196,67 +225,62 @@ class ServingWork(Workload[_Loads]):
         }
         return judge_and_store(self._context.run, case, key)
 
-    def _rescore(self, answers: list[Answer]) -> None:
-        """Score the answers with the model itself. If none loads here, they stay unexplained."""
-        named = [
-            self._wanted.scorer,
-            *servers.model_names(self._baseline.command),
-            self._bodies[0].get("model"),
-        ]
-        plausible = (name for name in named if name and servers.may_be_a_model(name))
-        model = next(plausible, self._wanted.scorer)
-        if not model:
-            return
-        self._context.progress.doing(f"rescoring with {model}")
-        with contextlib.suppress(LaunchFailed, OutpaceError), self._context.spending("audit"):
-            mode = helpers.in_the_jobs_python(self._wanted.python, "rescoring")
-            with helpers.started(
-                self._context, self._job, Variant(Command(words=(model,))), mode
-            ) as launch:
-                for name, answer in {key_of(answer): answer for answer in answers}.items():
-                    body = self._bodies[answer.request]
-                    if self._only_chats and "prompt" in body:
-                        body = {"messages": [{"role": "user", "content": body["prompt"]}]}
-                    self._rescored[name] = Rescored(
-                        **helpers.ask(launch, "score", body=body, text=answer.text)
-                    )
+    def _as_sent(self, number: int) -> Body:
+        body = self._schedule.bodies[number]
+        if self._only_chats and "prompt" in body:
+            return body | {"messages": [{"role": "user", "content": body["prompt"]}]}
+        return body
+
+    def _speedup(self, ours: Load, theirs: Load) -> float:
+        goal = self._wanted.objective
+        return ours.cost(goal, self._reference) / theirs.cost(goal, self._reference)
 
     def examine(self) -> tuple[Diagnosis, Verdict]:
-        audit = self._audit(self._baseline)
+        audit = self._reference
         timed = self._baseline_here(False)
-        goal = self._wanted.objective
         # The user's limits and requirements are for candidates. The baseline may well miss them.
         case = self._case(self._baseline).model_copy(
             update={"limits": {}, "batch_invariant": False, "matches_trainer": False}
         )
-        noise = min(max(abs(math.log(audit.cost(goal) / timed.cost(goal))), 0.03), 0.1)
-        facts = [(title, shown(name, audit.figure(name, audit))) for name, title in _NAMES.items()]
-        facts += [
-            (
-                "Requests",
-                f"{len(self._all):,}, {self._wanted.concurrency} at once; "
-                f"{len(self._held_back)} are held back",
-            )
-        ]
+        noise = min(max(abs(math.log(self._speedup(audit, timed))), 0.03), 0.1)
         whole, trial = (load.startup_seconds + load.seconds for load in (audit, timed))
+        facts = [("Requests", self._schedule.described)]
         diagnosis = Diagnosis.of_other_work(
             self.machine, audit.seconds, noise, 1.2 * trial, 2.4 * whole, facts
         )
         diagnosis.peak_bytes = audit.peak_bytes
+        figures.add_to(diagnosis, self._wanted, timed, audit)
+        if servers.is_quantised(audit.weight_bits) and not within("precision", self._options.allow):
+            diagnosis.notes.append(
+                "With quantised weights, the size of a batch can change the activations' format, "
+                "and so an answer. `--allow precision` permits that."
+            )
         return diagnosis, judge_and_store(self._context.run, case, tables.BASELINE)
 
     def screen(self, candidate: Variant, lead: float, deadline: float) -> Screening:
+        wanted = self._wanted
         ours = self._baseline_here(candidate.sealed)
         with self._context.spending("trial"):
-            theirs = self._load(candidate, self._searched, deadline=deadline)
-        our_texts = [answer.text for answer in ours.answers]
-        their_texts = [answer.text for answer in theirs.answers]
-        same = our_texts == their_texts
-        plain = not (
-            self._wanted.limits or self._wanted.batch_invariant or self._wanted.matches_trainer
+            theirs = self._load(candidate, self._schedule.searched, trial_deadline=deadline)
+        found = figures.of_load(wanted, theirs, self._reference)
+        limit_use, nearest_limit = figures.nearest_limit(wanted, found)
+        same = all(map(Answer.says_the_same_as, ours.answers, theirs.answers))
+        if len(theirs.answers) < len(ours.answers):
+            nearest_limit += (
+                f"; stopped after {len(theirs.answers)} of {len(ours.answers)} requests"
+            )
+            same = False
+            if wanted.objective != "throughput":
+                ours.answers = ours.answers[: len(theirs.answers)]
+        return LimitedScreening(
+            self._speedup(ours, theirs),
+            theirs.peak_bytes,
+            same and not (wanted.batch_invariant or wanted.matches_trainer),
+            theirs.place,
+            figures=found,
+            limit_use=limit_use,
+            nearest_limit=nearest_limit,
         )
-        speedup = ours.cost(self._wanted.objective) / theirs.cost(self._wanted.objective)
-        return Screening(speedup, theirs.peak_bytes, same and plain, theirs.place)
 
     def verify(self, candidate: Variant) -> Verdict:
         case = self._case(candidate)
@@ -272,50 +296,37 @@ class ServingWork(Workload[_Loads]):
     def run_pair(self, candidate: Variant, number: int, candidate_first: bool) -> _Loads:
         order = -1 if candidate_first else 1
         sides = [replace(self._baseline, sealed=candidate.sealed), candidate]
-        ours, theirs = [self._load_or_failure(side, audit=False) for side in sides[::order]][
-            ::order
-        ]
+        loads = [self._load_or_failure(side, audit=False, seed=number) for side in sides[::order]]
+        ours, theirs = loads[::order]
         return _Loads(baseline=ours, candidate=theirs, candidate_first=candidate_first)
 
     def gain_of(self, candidate: Variant, pair: _Loads) -> float:
-        goal = self._wanted.objective
-        return (
-            math.nan
-            if pair.candidate.failure
-            else pair.baseline.cost(goal) / pair.candidate.cost(goal)
+        return math.nan if pair.candidate.failure else self._speedup(pair.baseline, pair.candidate)
+
+    def is_settled(self, candidate: Variant, pairs: list[_Loads]) -> bool:
+        """Return whether a limit is missed, or all are shown to hold and the gain is clear."""
+        wanted = self._wanted.limits
+        if not wanted or len(pairs) not in timing.LOOKS or len(pairs) == max(timing.LOOKS):
+            return super().is_settled(candidate, pairs)
+        ours, theirs = (
+            limits.in_fresh_runs(wanted, loads, self._reference).status
+            for loads in ([pair.baseline for pair in pairs], [pair.candidate for pair in pairs])
         )
+        if theirs != "pass":
+            return theirs == "fail"
+        # To hold a limit that the baseline misses is a gain at any speed.
+        return ours == "fail" or super().is_settled(candidate, pairs)
 
     def conclude(self, candidate: Variant, pairs: list[_Loads], settled: bool) -> Confirmation:
         case = self._case(candidate)
         case.pairs = [(pair.baseline, pair.candidate) for pair in pairs]
+        if pairs:
+            case.limits = self._wanted.limits
         verdict = self._judge(case, candidate.key)
-        measured = self._measured(case) if case.speedups and verdict.result != "failed" else None
-        return Confirmation(verdict, case.speedup, measured, settled)
-
-    def _measured(self, case: ServingCase) -> Measurement:
-        sides = list(zip(*case.pairs, strict=True))
-
-        def mean(goal: Goal) -> tuple[float, float]:
-            ours, theirs = (
-                statistics.geometric_mean(load.figure(goal, case.baseline) for load in side)
-                for side in sides
-            )
-            return ours, theirs
-
-        ours, theirs = (max(load.peak_bytes for load in side) for side in sides)
-        rows = [
-            (title, shown(goal, mean(goal)[0]), shown(goal, mean(goal)[1]))
-            for goal, title in _NAMES.items()
-        ]
-        before, after = (
-            duration(statistics.median(load.startup_seconds for load in side)) for side in sides
+        is_measured = case.speedups and verdict.result != "failed"
+        return Confirmation(
+            verdict, case.speedup, figures.measurement(case) if is_measured else None, settled
         )
-        rows += [("Start-up", before, after), ("Host memory", size(ours), size(theirs))]
-        figures = mean(case.objective)
-        seconds = (1 / figures[0], 1 / figures[1]) if case.objective == "throughput" else figures
-        units = {"throughput": "a token", "ttft": "the first token", "tpot": "each further token"}
-        unit = units[case.objective]
-        return Measurement.of_other_work(unit, case.speedups, seconds, (ours, theirs), rows)
 
     def failure_when_sealed(self) -> str | None:
         try:
