@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup launchers demo test test-long lint bench bench-overhead bench-corpus bench-pretrained bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-techniques bench-gpu
+.PHONY: setup launchers demo test test-long lint bench bench-overhead bench-corpus bench-pretrained bench-calibration bench-search bench-patches bench-stacks bench-kinds bench-serving bench-techniques bench-gpu
 
 setup: .venv/.installed
 
@@ -15,7 +15,8 @@ setup: .venv/.installed
 	cp tests/fewer_collections.pth .venv/lib/python3*/site-packages
 	touch $@
 
-# The real launchers that tests/test_launchers.py drives, apart from Outpace's own packages.
+# The real launchers that tests/test_launchers.py drives, and the real server of tests/test_llama_cpp.py,
+# apart from Outpace's own packages.
 launchers: .venv/launchers/.installed
 
 .venv/launchers/.installed:
@@ -23,8 +24,9 @@ launchers: .venv/launchers/.installed
 	$(PYTHON) -m venv .venv/launchers/pypi
 	.venv/launchers/pypi/bin/pip install --quiet uv poetry
 	if command -v micromamba >/dev/null; \
-	then micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/launchers/conda" --channel conda-forge conda pixi; \
-	else echo "micromamba is not on PATH, so the tests of conda, micromamba and pixi will be skipped"; fi
+	then micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/launchers/conda" --channel conda-forge conda pixi \
+	&& micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/launchers/llama" --channel conda-forge "llama.cpp=*=cpu*"; \
+	else echo "micromamba is not on PATH, so the tests of conda, micromamba, pixi and llama.cpp will be skipped"; fi
 	touch $@
 
 demo: setup
@@ -84,6 +86,10 @@ bench-kinds: export PATH := $(BIN):$(PATH)
 bench-kinds: setup
 	python benchmarks/kinds.py
 	python benchmarks/long_journal.py
+
+# GGUF is a model's file: see docs/serving.md.
+bench-serving: setup launchers
+	"$(BIN)/python" benchmarks/serving.py .venv/launchers/llama/bin/llama-server "$(GGUF)"
 
 bench-techniques: export PATH := $(BIN):$(PATH)
 bench-techniques: setup
