@@ -119,8 +119,12 @@ def search_the_grid(commands, bodies, wanted, seconds):
     deadline = time.monotonic() + seconds
     found = {}
     reference = None
-    for command in commands:
-        result = load(command, bodies, wanted.concurrency)
+    for command in itertools.takewhile(lambda _: time.monotonic() < deadline, commands):
+        try:
+            result = load(command, bodies, wanted.concurrency)
+        except (RuntimeError, traffic.RequestFailed) as error:
+            print("grid:", command.partition("{port}")[2], error, flush=True)
+            continue
         if time.monotonic() > deadline:
             break
         reference = reference or result
@@ -181,6 +185,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=4)
     parser.add_argument("--time", type=float, default=480, help="seconds for optimize")
     parser.add_argument("--runs", type=int, default=4, help="fresh runs of each winner")
+    parser.add_argument("--json", type=Path, help="where to keep the output of optimize")
     args = parser.parse_args()
     seconds = {
         goal: parse_seconds(text) for goal, text in (each.split("=") for each in args.limits)
@@ -198,6 +203,8 @@ def main():
         result = optimise(folder, baseline, args.time, flags=flags)
         if "error" in result:
             raise SystemExit(result["error"]["cause"])
+        if args.json:
+            args.json.write_text(json.dumps(result))
         print(*result["summary"], sep="\n")
         print(f"optimize: {len(result['trials'])} trials in {result['seconds']:.0f} s", flush=True)
         commands = grid(folder, baseline, wanted)

@@ -37,7 +37,7 @@ llamacpp:
     --batch-size: {mechanism: prompt_tokens_between_steps, aliases: [-b], variable: LLAMA_ARG_BATCH, default: 2048, values: [2048, 512, 128]}
     --ubatch-size: {mechanism: batched_tokens, aliases: [-ub], variable: LLAMA_ARG_UBATCH, default: 512, values: [512, 1024, 256]}
     # Its default, `auto`, turns it on wherever the device has it.
-    --flash-attn: {mechanism: fused_attention, aliases: [-fa], variable: LLAMA_ARG_FLASH_ATTN, default: auto, values: [auto, "off"]}
+    --flash-attn: {aliases: [-fa], variable: LLAMA_ARG_FLASH_ATTN, default: auto, values: [auto, "off"]}
     --cache-type-k: {mechanism: cache_precision, aliases: [-ctk], variable: LLAMA_ARG_CACHE_TYPE_K, default: f16, values: [q8_0], replaces: [f32, f16, bf16]}
     --cache-type-v: {mechanism: cache_precision, aliases: [-ctv], variable: LLAMA_ARG_CACHE_TYPE_V, default: f16, values: [q8_0], replaces: [f32, f16, bf16]}
     --spec-type:
