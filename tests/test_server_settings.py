@@ -149,6 +149,11 @@ def test_other_quantisation_is_another_number_format(tmp_path, ours, theirs, bit
     assert (before != after) == differ
 
 
+@pytest.mark.parametrize(("bits", "may_change"), [(8.51, True), (16.0, False), (None, False)])
+def test_only_quantised_weights_let_a_batch_change_the_format(bits, may_change):
+    assert bool(servers.formats_by_batch(bits)) == may_change
+
+
 def test_a_cache_type_in_a_variable_is_a_number_format(tmp_path):
     side = Variant(Command.from_text(f"LLAMA_ARG_CACHE_TYPE_K=q4_0 {LLAMA}"))
     assert servers.formats(tmp_path, side) == ["--cache-type-k q4_0"]

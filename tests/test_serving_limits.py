@@ -114,6 +114,11 @@ def test_a_server_gains_no_time_for_each_token_by_buffering_or_by_overcounting()
     assert load_of([60.0] * 4).figure("tpot_p50", honest) == pytest.approx(0.1)
 
 
+def test_a_growing_queue_is_told_from_a_steady_one():
+    assert load_of([0.1 * number for number in range(1, 41)]).falls_behind
+    assert not load_of([0.1, 3.0] * 20).falls_behind
+
+
 def schedule_of(folder, lines, **wanted):
     (folder / "r.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     return Schedule(folder, Serving(requests="r.jsonl", **wanted))
