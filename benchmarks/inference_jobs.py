@@ -4,7 +4,7 @@ The list was fixed before Outpace ran on any of them. Each command is the script
 with its defaults, but for the model's size, the device and the amount of input.
 """
 
-from outside_jobs import TRANSFORMERS, Job
+from outside_jobs import Job
 
 JOBS = [
     Job(
@@ -43,12 +43,12 @@ JOBS = [
         environment="env-timm",
     ),
     Job(
-        "run_generation",
-        "sampling, `generate`",
-        *TRANSFORMERS,
-        "python run_generation.py --model_type=gpt2 --model_name_or_path=openai-community/gpt2 "
-        "--prompt 'Once upon a time' --length 200 --num_return_sequences 5",
-        folder="examples/pytorch/text-generation",
+        "translate",
+        "beam search, `generate`",
+        "ikergarcia1996/Easy-Translate",
+        "1b3410b64b60449bcad13ba2baae23dfff99e338",
+        "python translate.py --sentences_path sample_text/en.txt --output_path translation.txt "
+        "--model_name google/flan-t5-small --prompt 'Translate English to Spanish: %%SENTENCE%%'",
     ),
     Job(
         "fast_clustering",

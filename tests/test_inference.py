@@ -41,6 +41,7 @@ def judging(project, name, more="", isolation="auto"):
             verdict = work.verify(Variant(command, files, intent=Intent(is_by_rules=not files)))
             return verdict, {check.name: check for check in verdict.checks}
 
+        judge.work = work
         yield judge
 
 
@@ -95,6 +96,7 @@ def test_sampled_text_is_compared_by_its_distributions(project):
         assert verdict.result == "same"
         assert "3 texts agree" in checks["generations"].detail
         assert "distribution at each position" in checks["generations"].detail
+        assert judge.work.examine()[1].result == "same"
         assert "distribution differs" in judge("0.8", "0.81")[0].reason
         assert "ends after 17 tokens" in judge("range(18)", "range(17)")[0].reason
 
@@ -204,6 +206,15 @@ def test_a_long_job_runs_to_its_end_on_less_input(project, short_slices, edits, 
         assert verdict.result == "same"
         assert said in checks["whole_input"].detail
         assert checks["files"].status == "pass"
+
+
+def test_a_first_call_that_takes_too_long_is_not_waited_for(project, short_slices):
+    by_the_sample = "for _ in input_ids: time.sleep(0.1); self.embedding(input_ids[0])"
+    with_texts(project, 5000).add("embed.py", "time.sleep(args.seconds_a_call)", by_the_sample)
+    with judging(project, "embed.py", "--batch-size 4000") as judge:
+        verdict, checks = judge(words=BATCHED)
+    assert (verdict.result, checks["files"].status) == ("same", "pass")
+    assert "less than one of its batches of 4,000" in checks["whole_input"].detail
 
 
 def test_a_job_that_must_be_stopped_clears_settings_but_not_written_code(project, short_slices):

@@ -53,6 +53,7 @@ class Auditor:
         self._all_generations: list[Generations] = []
         self._unseen_keys = set(plan["coverage"]["keys"]) if plan["coverage"] else set()
         self._rows = 0
+        self._unfinished_rows = 0
 
     def install(self, is_in_a_call: Callable[[], bool], guarded: Callable[..., Any]) -> None:
         self._weights.install()
@@ -127,10 +128,12 @@ class Auditor:
         searches = (beams or 1) > 1 or any(kwargs.get(name) for name in _SEARCHING)
         self._thread.is_choosing = method == "generate" and not searches
         self._weights.before_a_call(model)
+        self._unfinished_rows = max(1, inputs.count)
         return _Call(model, method, inputs, site, is_a_step, self._clock())
 
     def after(self, call: _Call, returned: Any) -> None:
         self._thread.is_choosing = False
+        self._unfinished_rows = 0
         call.site["seconds"] += self._clock() - call.started_at
         self._sites.count(call.site, call.inputs, call.is_a_step)
         self._weights.after_a_call(call.model)
@@ -172,4 +175,5 @@ class Auditor:
             "formats": sorted(self._weights.formats),
             "drops_out": self._weights.drops_out,
             "steps": self._steps,
+            "unfinished_rows": self._unfinished_rows if is_cut else 0,
         }

@@ -55,9 +55,14 @@ class Watcher:
         self._write(torch=True)
         call_module = torch.nn.Module.__call__
         thread = self._thread
+        stops_inside_a_call = self._plan["stops_inside_a_call"]
 
         def calling(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or thread.is_in_a_call:
+            if torch.compiler.is_dynamo_compiling():
+                return call_module(module, *args, **kwargs)
+            if thread.is_in_a_call:
+                if stops_inside_a_call and self._has_worked_for(2 * self._plan["most_seconds"]):
+                    self._stop()
                 return call_module(module, *args, **kwargs)
             return self._call(call_module, "forward", module, args, kwargs)
 
@@ -140,12 +145,15 @@ class Watcher:
             start["options"] = options.describe()
         self._write(start=start)
 
+    def _has_worked_for(self, seconds: float) -> bool:
+        return self._first_call_at is not None and self._clock() - self._first_call_at > seconds
+
     def _is_time_to_stop(self) -> bool:
         plan = self._plan
         if plan["describe"] or self._calls == plan["most_calls"]:
             return True
-        if plan["most_seconds"] and self._first_call_at is not None and self._calls:
-            is_late = self._clock() - self._first_call_at > plan["most_seconds"]
+        if plan["most_seconds"] and self._calls:
+            is_late = self._has_worked_for(plan["most_seconds"])
             return bool(is_late or (self._auditor and self._auditor.is_full))
         return bool(self._auditor and self._auditor.has_seen_enough)
 

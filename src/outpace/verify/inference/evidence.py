@@ -118,6 +118,8 @@ class Script(Record):
     longest_sequence: int = 0
     """The length of the longest list, array or table that the job held when it was stopped."""
     was_stopped: bool = False
+    unfinished_rows: int = 0
+    """The samples of the call inside which it was stopped. Such a run is no evidence."""
     printed: str = ""
     printed_at_start: int = 0
     """How many of the printed lines came before the first call of a model."""

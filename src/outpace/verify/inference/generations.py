@@ -23,9 +23,10 @@ _Pair = tuple[int, Generation, Generation]
 
 
 def _paired(baseline: Script, other: Script) -> Iterator[_Pair]:
-    for theirs in other.generations:
-        if theirs.follows is not None and not baseline.generations[theirs.follows].is_lone:
-            yield theirs.follows, baseline.generations[theirs.follows], theirs
+    for own_number, theirs in enumerate(other.generations):
+        number = own_number if other is baseline else theirs.follows
+        if number is not None and not baseline.generations[number].is_lone:
+            yield number, baseline.generations[number], theirs
 
 
 def _errors(pairs: list[_Pair]) -> Array:

@@ -20,6 +20,8 @@ class Slice(BaseModel):
     """The number of samples after which a DataLoader ends."""
     calls: int = 0
     """The number of model calls after which the baseline is stopped."""
+    larger_batch: int = 0
+    """The whole job's batch size, if the slice has fewer samples."""
 
     @property
     def described(self) -> str:
@@ -33,6 +35,8 @@ class Slice(BaseModel):
             parts.append(f"on the first {count(self.loader_samples, 'sample')} of its DataLoader")
         if self.calls:
             parts.append(f"as far as the baseline's first {count(self.calls, 'model call')}")
+        if self.larger_batch:
+            parts.append(f"which is less than one of its batches of {self.larger_batch:,}")
         return f"it ran {', '.join(parts)}" if parts else ""
 
 
@@ -61,6 +65,8 @@ class Plan(BaseModel):
     """The gap in log-probability up to which a lone choice is made the baseline's."""
     most_seconds: float | None = None
     """How long after its first model call the job is stopped."""
+    stops_inside_a_call: bool = False
+    """Whether a call that is still running after twice `most_seconds` is not waited for."""
     most_calls: int | None = None
     coverage: Coverage | None = None
     most_rows: int | None = None

@@ -50,8 +50,8 @@ class Runs:
     def _sliced(self) -> _Sliced:
         context = self._context
 
-        def audit(part: Slice, seconds: float) -> Script:
-            plan = Plan(audit=True, most_seconds=seconds)
+        def audit(part: Slice, seconds: float, stops_inside_a_call: bool) -> Script:
+            plan = Plan(audit=True, most_seconds=seconds, stops_inside_a_call=stops_inside_a_call)
             place = context.places.current
             ended = launching.run_once(place, self._baseline, self._limits, plan, part, [])
             if ended.trains or not part.described:

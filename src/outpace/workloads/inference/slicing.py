@@ -12,49 +12,59 @@ _LEEWAY = 2.0
 
 
 def choose(
-    audit: Callable[[Slice, float], Script],
+    audit: Callable[[Slice, float, bool], Script],
     data_files: Callable[[list[str]], Slice],
     seconds: float,
 ) -> tuple[Slice, Script]:
     """Return a slice that takes about `seconds` after start-up, and the baseline's audit on it.
 
-    `audit` runs the baseline on a slice, and stops it after some seconds. A shorter input is
-    preferred to stopping the job, since the job then reaches its end and writes its results.
+    `audit` runs the baseline on a slice, and stops it after some seconds, if need be inside a call.
+    A shorter input is preferred to stopping the job, which then reaches its end and writes results.
     """
-    whole = audit(Slice(), seconds)
+    whole = audit(Slice(), seconds, True)
     if not whole.was_stopped:
         return Slice(), whole
 
     def to_its_end(part: Slice) -> Script | None:
         try:
-            script = audit(part, _LEEWAY * seconds)
+            script = audit(part, _LEEWAY * seconds, True)
         except LaunchFailed as failure:
             if failure.cause != "crashed":
                 raise
             return None  # the job needs all of that input
         return script if script.rows and not script.was_stopped else None
 
-    def fitted(everything: Slice) -> tuple[Slice, Script] | None:
-        """Run a few records, and then as many as the time allows."""
-        part = everything.model_copy(update={"records": _FIRST_RECORDS})
-        if everything.all_records < _FEWEST_RECORDS or not (few := to_its_end(part)):
+    def fitted(total: int, first: Callable[[int], Slice]) -> tuple[Slice, Script] | None:
+        """Run a few of the `total` records, and then as many as the time allows."""
+        part = first(_FIRST_RECORDS)
+        if total < _FEWEST_RECORDS or not (script := to_its_end(part)):
             return None
-        fitting = _FIRST_RECORDS * (whole.rows + whole.steps) // (few.rows + few.steps)
-        if _LEEWAY * fitting >= everything.all_records:
-            part = Slice()  # the whole job is hardly longer
-        elif fitting < 2 * _FIRST_RECORDS:
-            return (part, few) if few.rows <= _LEEWAY * whole.rows else None
+        if whole.calls:
+            ratio = (whole.rows + whole.steps) / (script.rows + script.steps)
         else:
-            part = part.model_copy(update={"records": fitting})
-        script = to_its_end(part)
+            ratio = seconds / (script.seconds - script.startup_seconds)
+        fitting = int(_FIRST_RECORDS * ratio)
+        if fitting >= 2 * _FIRST_RECORDS:
+            part = Slice() if _LEEWAY * fitting >= total else first(fitting)
+            script = to_its_end(part)
+        elif script.rows > _LEEWAY * whole.rows + whole.unfinished_rows:
+            return None
+        if script and part.described and script.rows < whole.unfinished_rows:
+            part.larger_batch = whole.unfinished_rows
         return (part, script) if script else None
 
     data = data_files(whole.opened)
-    if data.files and (found := fitted(data)):
+    if found := fitted(data.all_records, lambda n: data.model_copy(update={"records": n})):
         return found
-    loaded = Slice(loader_samples=whole.loader_samples)
-    if whole.loader_samples and (script := to_its_end(loaded)):
-        return loaded, script
-    if found := fitted(Slice(all_records=whole.longest_sequence)):
+    if whole.unfinished_rows:
+        if found := fitted(whole.loader_samples, lambda n: Slice(loader_samples=n)):
+            return found
+    elif whole.loader_samples:
+        loaded = Slice(loader_samples=whole.loader_samples)
+        if script := to_its_end(loaded):
+            return loaded, script
+    items = whole.longest_sequence
+    if found := fitted(items, lambda n: Slice(all_records=items, records=n)):
         return found
-    return Slice(calls=whole.calls), whole
+    last = audit(Slice(), seconds, False) if whole.unfinished_rows else whole
+    return Slice(calls=last.calls if last.was_stopped else 0), last

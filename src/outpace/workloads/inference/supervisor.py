@@ -141,6 +141,7 @@ def _merged(entries: Iterator[dict[str, Any]]) -> tuple[dict[str, Any], dict[str
             script["peak_bytes"] = max(script["peak_bytes"], end["peak_bytes"])
             script["loader_samples"] = end["loader_samples"]
             script["longest_sequence"] = end["longest_sequence"]
+            script["unfinished_rows"] = end.get("unfinished_rows", 0)
             script["steps"] += end.get("steps", 0)
             script["drops_out"] |= end.get("drops_out", False)
             for name in ("formats", "sites", "opened"):
