@@ -196,7 +196,7 @@ LOADER = "for start, batch in enumerate(torch.utils.data.DataLoader(texts, args.
     [
         ((), "records of texts.txt"),
         ((READING, IN_THE_SOURCE, LOOP, LOADER), "of its DataLoader"),
-        ((READING, IN_THE_SOURCE), "of its 5,000 items"),
+        ((READING, IN_THE_SOURCE), "of the 5,000 items"),
     ],
 )
 def test_a_long_job_runs_to_its_end_on_less_input(project, short_slices, edits, said):
@@ -206,6 +206,25 @@ def test_a_long_job_runs_to_its_end_on_less_input(project, short_slices, edits, 
         assert verdict.result == "same"
         assert said in checks["whole_input"].detail
         assert checks["files"].status == "pass"
+
+
+def test_a_cut_that_only_the_longest_record_shows_is_found(project, short_slices):
+    lines = [f"text {number}" for number in range(5000)]
+    lines[4998] = "word " * 20 + "end"
+    project.write("texts.txt", "\n".join(lines))
+    project.add("embed.py")
+    with judging(project, "embed.py", SLOWLY) as judge:
+        verdict, _ = judge("text.encode())", "text.encode()[:60])")
+    assert verdict.result == "different", verdict.reason
+    assert "skipped, cut or changed" in verdict.reason
+
+
+def test_a_job_that_sorts_by_length_gets_a_slice_as_little_padded(project, short_slices):
+    project.write("texts.txt", "\n".join(f"{n:04}" + "x" * (n * 37 % 101) for n in range(20000)))
+    project.add("embed.py", "file.read().splitlines()", "sorted(file.read().split(), key=len)")
+    with judging(project, "embed.py", f"--seconds-a-call 0.3 {BATCHED}") as judge:
+        assert judge.work.model_calls().padding < 0.02
+        assert "median length" in dict(judge.work.examine()[0].facts)["Slice"]
 
 
 def test_a_first_call_that_takes_too_long_is_not_waited_for(project, short_slices):

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from outpace.verify.inference import texts
+from outpace.verify.inference.case import Times, speedup_of
 from outpace.verify.precision import FULL_PRECISION
 from outpace.workloads.inference import records
+from outpace.workloads.inference.plan import Slice
 
 FLOOR = 1e-4
 
@@ -138,6 +140,18 @@ def test_a_slice_keeps_the_header_whole_rows_and_the_longest(tmp_path, end):
     vocabulary.write_text("word\n" * 1000)
     files, total = records.data_files([str(table), str(vocabulary)])
     assert (files, total) == ([str(table)], 101)
-    with open(records.write_slices(files, 4, tmp_path)[str(table)], "rb") as file:
-        expected = ["\ufeffid,text", rows[24], rows[37], rows[49], rows[74], ""]
-        assert file.read() == end.join(expected).encode()
+    for how, numbers in [("longest", [0, 25, 37, 50, 75]), ("blocks", [0, 1, 50, 51])]:
+        part = Slice(files=files, records=4, how=how, block=2)
+        with open(records.write_slices(part, tmp_path)[str(table)], "rb") as file:
+            expected = ["\ufeffid,text", *(rows[number] for number in numbers), ""]
+            assert file.read() == end.join(expected).encode()
+
+
+def test_start_up_weighs_as_it_does_in_the_whole_job():
+    ours = Times(seconds=20, startup_seconds=10)
+    faster = Times(seconds=15, startup_seconds=10)
+    assert speedup_of(ours, faster, None) == speedup_of(ours, faster, 1) == 20 / 15
+    assert speedup_of(ours, faster, 100) == 1010 / 510
+    starts_sooner = Times(seconds=11, startup_seconds=1)
+    assert speedup_of(ours, starts_sooner, None) == 20 / 11
+    assert speedup_of(ours, starts_sooner, 1) == 1

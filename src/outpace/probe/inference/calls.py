@@ -169,7 +169,7 @@ class Watcher:
         end = {
             "peak_bytes": device.peak_bytes(self._device),
             "opened": sorted(self._reading.opened),
-            "loader_samples": self._reading.loader_samples,
+            "loader_length": self._reading.loader_length,
             "longest_sequence": sequences.longest(self._config) if is_cut else 0,
         }
         if self._auditor:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from .picking import pick
+
 _SEQUENCES = ("list", "tuple", "ndarray", "Tensor", "DataFrame", "Series", "Dataset")
 
 
@@ -41,23 +43,22 @@ def longest(config: dict[str, Any]) -> int:
 
 
 class Cutter:
-    """Cuts each sequence of `length` items to its first `items`, as soon as the job names it.
+    """Cuts each sequence that is as long as the slice's whole input, as soon as the job names it.
 
-    Every such sequence is cut, so texts and their labels stay together.
+    All of them keep the same items, so texts and their labels stay together.
     """
 
-    def __init__(self, config: dict[str, Any], length: int, items: int) -> None:
+    def __init__(self, config: dict[str, Any], part: dict[str, Any]) -> None:
         self._is_own = _own_code(config)
-        self._length = length
-        self._items = items
-        self._has_cut = False
+        self._part = part
+        self._kept: list[int] = []
 
     def install(self) -> None:
         sys.settrace(self._on_call)
 
     def see_model_call(self) -> None:
         """Stop tracing, which would slow the model, unless the input is still to come."""
-        if self._has_cut and sys.gettrace() == self._on_call:
+        if self._kept and sys.gettrace() == self._on_call:
             sys.settrace(None)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -65,15 +66,27 @@ class Cutter:
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         variables = frame.f_locals
-        for name in [name for name, value in variables.items() if _length(value) == self._length]:
+        length = self._part["all_records"]
+        for name in [name for name, value in variables.items() if _length(value) == length]:
             value = variables[name]
-            self._has_cut = True
+            kept = self._kept = self._kept or self._picked(value)
+            if _length(value) != length:  # a list with two names
+                continue
             if isinstance(value, list):
-                del value[self._items :]
+                value[:] = [value[index] for index in kept]
+            elif isinstance(value, tuple):
+                variables[name] = tuple(value[index] for index in kept)
             elif hasattr(value, "iloc"):
-                variables[name] = value.iloc[: self._items].copy()
+                variables[name] = value.iloc[kept].copy()
             elif type(value).__name__ == "Dataset":
-                variables[name] = value.select(range(self._items))
+                variables[name] = value.select(kept)
             else:
-                variables[name] = value[: self._items]
+                variables[name] = value[kept]
         return self._on_line
+
+    def _picked(self, items: Any) -> list[int]:
+        """Pick among texts by their lengths. Anything else may be a stream, so it is cut short."""
+        part = self._part
+        if isinstance(items, (list, tuple)) and all(isinstance(item, str) for item in items):
+            return pick([list(map(len, items))], part["records"], part["how"], part["block"])
+        return list(range(part["records"]))

@@ -14,6 +14,9 @@ from .rows import Inputs, parameter_names
 
 _DEEPEST_NAME = 3
 _MOST_ITEMS = 100
+_FEWEST_LENGTHS = 8
+_MOST_LENGTHS = 100_000
+_SORTED_CORRELATION = 0.75
 
 
 def _seen(frame: FrameType, event: str, argument: Any) -> None:
@@ -44,6 +47,7 @@ class Sites:
                 **_described(model, arguments),
                 **counts,
                 "seconds": 0.0,
+                "lengths": [],
                 "method": method,
                 "callers": callers,
             }
@@ -62,11 +66,24 @@ class Sites:
         site["rows"] += inputs.count
         site["padded"] += padded
         site["tokens"] += tokens
+        if inputs.count > 1 and tokens and len(site["lengths"]) < _MOST_LENGTHS and not is_a_step:
+            site["lengths"] += map(len, inputs.positions)
         site["steps"] += is_a_step
         site["fed_again"] += is_a_step and inputs.fed_back.shape[1] > 1
 
     def summary(self) -> list[dict[str, Any]]:
-        return list(self._sites.values())
+        sites = [dict(site) for site in self._sites.values()]
+        for site in sites:
+            site["is_sorted"] = _is_sorted(site.pop("lengths"))
+        return sites
+
+
+def _is_sorted(lengths: list[int]) -> bool:
+    """Return whether the lengths mostly rise or fall. A job may sort by words or characters."""
+    if len(lengths) < _FEWEST_LENGTHS:
+        return False
+    rows = torch.tensor([list(range(len(lengths))), lengths], dtype=torch.float64, device="cpu")
+    return bool(torch.corrcoef(rows)[0, 1].abs() > _SORTED_CORRELATION)
 
 
 def _described(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Reading:
     """What the job has read so far."""
 
     opened: set[str] = field(default_factory=set)
-    loader_samples: int = 0
+    loader_length: int = 0
     cutter: Cutter | None = None
 
 
@@ -45,12 +45,13 @@ def install(config: dict[str, Any], plan: dict[str, Any]) -> Reading:
     if plan["most_seconds"] or plan["replaced_files"]:
         # A partial, like the built-in function, is not bound where a class stores it.
         builtins.open = io.open = functools.partial(opening)
-    if plan["loader_samples"]:
-        imports.after("torch", lambda torch: _shorten_loaders(torch, plan["loader_samples"]))
+    part = plan["slice"]
+    if part["is_of_a_loader"]:
+        imports.after("torch", lambda torch: _shorten_loaders(torch, part["records"]))
     elif plan["most_seconds"]:
         imports.after("torch", lambda torch: _count_samples(torch, reading))
-    if plan["sequence_length"]:
-        reading.cutter = Cutter(config, plan["sequence_length"], plan["sequence_items"])
+    if part["records"] and not (part["files"] or part["is_of_a_loader"]):
+        reading.cutter = Cutter(config, part)
         reading.cutter.install()
     return reading
 
@@ -67,9 +68,9 @@ def _may_be_cached() -> bool:
 
 def _count_samples(torch: Any, reading: Reading) -> None:
     def see(batches: Any) -> None:
-        sampler = batches._index_sampler
-        if isinstance(getattr(sampler, "sampler", sampler), torch.utils.data.SequentialSampler):
-            reading.loader_samples = batches._num_yielded * getattr(sampler, "batch_size", 1)
+        sampler = getattr(batches._index_sampler, "sampler", batches._index_sampler)
+        if isinstance(sampler, torch.utils.data.SequentialSampler):
+            reading.loader_length = len(sampler)
 
     patching.after(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", see)
 

@@ -19,14 +19,18 @@ class Times(Record):
     startup_seconds: float
 
 
-def speedup_of(ours: Times | Script, theirs: Times | Script, is_sliced: bool) -> float:
-    """Return the baseline's time over the candidate's, start-up included.
+def whole_seconds(run: Times | Script, scale: float | None) -> float:
+    """Return the time of the whole job, which has `scale` times the work of a slice."""
+    return run.startup_seconds + (scale or 1.0) * (run.seconds - run.startup_seconds)
 
-    Start-up weighs more in a slice than in the whole job. So a slice gets no more than its speedup
-    after start-up.
+
+def speedup_of(ours: Times | Script, theirs: Times | Script, scale: float | None) -> float:
+    """Return the baseline's time for the whole job over the candidate's, start-up included.
+
+    The job may be longer than `scale` says. So a slice gets at most its speedup after start-up.
     """
-    whole = ours.seconds / theirs.seconds
-    if not is_sliced:
+    whole = whole_seconds(ours, scale) / whole_seconds(theirs, scale)
+    if scale is None:
         return whole
     working = (ours.seconds - ours.startup_seconds) / (theirs.seconds - theirs.startup_seconds)
     return min(whole, working)
@@ -56,6 +60,14 @@ class Comparisons(Record):
             found.samples.problem = ""
         return found
 
+    def with_problems_of(self, other: "Comparisons") -> "Comparisons":
+        return Comparisons(
+            **{
+                name: max(ours, theirs, key=lambda found: (bool(found.problem), bool(found.doubt)))
+                for (name, ours), (_, theirs) in zip(self, other, strict=True)
+            }
+        )
+
 
 class InferenceCase(WholeCase):
     """Holds the comparisons' findings. The runs that they come from are stored apart."""
@@ -69,6 +81,9 @@ class InferenceCase(WholeCase):
     peak_bytes: int = 0
     slice: str = ""
     """The part of the job that ran, in words. Empty for the whole job."""
+    scale: float | None = None
+    """How many times as much work as the slice the whole job is at least."""
+    stops_compiling: bool = False
     was_stopped: bool = False
     chose_other_tokens: bool = False
     timed: list[Comparison] = []
@@ -77,7 +92,7 @@ class InferenceCase(WholeCase):
 
     @property
     def speedups(self) -> list[float]:
-        return [speedup_of(ours, theirs, bool(self.slice)) for ours, theirs in self.pairs]
+        return [speedup_of(ours, theirs, self.scale) for ours, theirs in self.pairs]
 
     @property
     def speedup(self) -> timing.Speedup | None:
@@ -135,6 +150,12 @@ class InferenceCase(WholeCase):
         )
 
     def _whole_input(self) -> CheckResult:
+        if self.slice and self.stops_compiling:
+            return CheckResult(
+                "unchecked",
+                "only the baseline compiles its model, which may pay on the whole job and not on "
+                "a slice. Raise `--time`",
+            )
         if self.slice:
             return CheckResult("unchecked", f"the job is long: {self.slice}", required=False)
         return CheckResult("pass", "the job ran to its end on all of its input")
@@ -167,5 +188,6 @@ def _result(found: Comparison, noun: str, when_empty: str) -> CheckResult:
     if not found.compared:
         return CheckResult("not_applicable", found.remark or when_empty)
     within_bounds = f" within {found.error:.1e} (allowed {found.allowed:.1e})"
-    detail = f"{count(found.compared, noun)} agree{within_bounds if found.error else ''}"
+    verb = "agrees" if found.compared == 1 else "agree"
+    detail = f"{count(found.compared, noun)} {verb}{within_bounds if found.error else ''}"
     return CheckResult("pass", "; ".join(filter(None, [detail, found.remark])))

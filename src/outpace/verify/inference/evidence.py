@@ -89,6 +89,8 @@ class Site(Record):
     """The steps that were also given the earlier tokens."""
     tokens: int = 0
     padded: int = 0
+    is_sorted: bool = False
+    """Whether the rows of its batches come in order of length."""
     accepts: list[str] = []
     given: list[str] = []
     has_gradients: bool = False
@@ -113,8 +115,8 @@ class Script(Record):
     calls: int = 0
     rows: int = 0
     steps: int = 0
-    loader_samples: int = 0
-    """How many samples a DataLoader that does not shuffle had given when the job was stopped."""
+    loader_length: int = 0
+    """The number of samples of the DataLoader that it read last, if that does not shuffle."""
     longest_sequence: int = 0
     """The length of the longest list, array or table that the job held when it was stopped."""
     was_stopped: bool = False
@@ -133,6 +135,20 @@ class Script(Record):
     sources: list[str] = []
     installed_elsewhere: list[str] = []
     machine: Machine | None = None
+
+    @property
+    def working_seconds(self) -> float:
+        return self.seconds - self.startup_seconds
+
+    @property
+    def padding(self) -> float:
+        """The share of its models' input positions that are padding."""
+        padded = sum(site.padded for site in self.sites)
+        return padded / max(1, sum(site.tokens for site in self.sites))
+
+    @property
+    def compiles(self) -> bool:
+        return any(site.is_compiled for site in self.sites)
 
 
 class Comparison(Record):

@@ -18,7 +18,13 @@ from outpace.run.launch import Limits
 from outpace.units import count, duration, durations, parse_seconds, size
 from outpace.verify.evidence import Machine, Record
 from outpace.verify.inference import bounds, outputs
-from outpace.verify.inference.case import Comparisons, InferenceCase, Times, speedup_of
+from outpace.verify.inference.case import (
+    Comparisons,
+    InferenceCase,
+    Times,
+    speedup_of,
+    whole_seconds,
+)
 from outpace.verify.inference.evidence import Comparison, Script
 from outpace.verify.verdict import Verdict
 from outpace.workloads.context import Context
@@ -44,7 +50,7 @@ class InferenceWork(Workload[_Pair]):
     subject = "inference script"
     compared = "each sample's output, and what the script writes and prints"
     case_type = InferenceCase
-    waivable = ("samples", "generations", "files", "printed")
+    waivable = ("samples", "generations", "files", "printed", "whole_input")
     pair_table = Table("scripts", _Pair)
 
     def __init__(self, context: Context, job: Job, baseline: Variant, options: Options) -> None:
@@ -84,11 +90,18 @@ class InferenceWork(Workload[_Pair]):
         audit = self._runs.audit(candidate)
         return bounds.unit(self._runs.baseline.formats, audit.formats)
 
+    def _with_the_longest(self, candidate: Variant) -> Runs | None:
+        """Return the runs on the longest record, if the candidate might cut its input short."""
+        if candidate.key == self._baseline.key or not settings.may_cut_input(candidate.intent):
+            return None
+        return self._runs.with_the_longest
+
     def _comparisons(self, candidate: Variant) -> Comparisons:
         if candidate.key not in self._compared:
-            runs = self._runs
             unit = self._unit(candidate)
-            found = Comparisons.of(runs.baseline, runs.reference(unit), runs.audit(candidate), unit)
+            found = self._runs.compare(candidate, unit)
+            if longest := self._with_the_longest(candidate):
+                found = found.with_problems_of(longest.compare(candidate, unit))
             self._compared[candidate.key] = Comparisons(**{n: _redacted(c) for n, c in found})
         return self._compared[candidate.key]
 
@@ -98,7 +111,10 @@ class InferenceWork(Workload[_Pair]):
         terms = self._terms(candidate)
         is_baseline = candidate.key == self._baseline.key
         terms.has_written_code = not (is_baseline or candidate.intent.is_by_rules)
-        if failure := audit.failure or _installed_copy(candidate, audit):
+        failure = audit.failure or _installed_copy(candidate, audit)
+        if not failure and (longest := self._with_the_longest(candidate)):
+            failure = longest.audit(candidate).failure
+        if failure:
             return InferenceCase(terms=terms, failure=failure)
         return InferenceCase(
             terms=terms,
@@ -108,6 +124,8 @@ class InferenceWork(Workload[_Pair]):
             drops_out=(baseline.drops_out, audit.drops_out),
             peak_bytes=audit.peak_bytes,
             slice=self._runs.slice.described,
+            scale=self._runs.slice.scale,
+            stops_compiling=baseline.compiles and not audit.compiles,
             was_stopped=baseline.was_stopped or audit.was_stopped,
             chose_other_tokens=any(generation.forced for generation in audit.generations),
         )
@@ -141,7 +159,7 @@ class InferenceWork(Workload[_Pair]):
         ours = self._runs.baseline_here(candidate.sealed)
         with self._context.launching_until(deadline):
             theirs = self._runs.trial(candidate)
-        speedup = speedup_of(ours, theirs, bool(self._runs.slice.described))
+        speedup = speedup_of(ours, theirs, self._runs.slice.scale)
         return Screening(speedup, theirs.peak_bytes, looks_same=False, place=theirs.place)
 
     def verify(self, candidate: Variant) -> Verdict:
@@ -160,7 +178,7 @@ class InferenceWork(Workload[_Pair]):
     def gain_of(self, candidate: Variant, pair: _Pair) -> float:
         if pair.candidate.failure:
             return math.nan
-        return speedup_of(pair.baseline, pair.candidate, bool(self._runs.slice.described))
+        return speedup_of(pair.baseline, pair.candidate, self._runs.slice.scale)
 
     def _against_the_audit(self, candidate: Variant, timed: Script) -> Comparison:
         """Compare a timed run with what the audits showed."""
@@ -229,4 +247,12 @@ def _measured(case: InferenceCase, pairs: list[_Pair]) -> Measurement:
         ("Peak memory", size(peaks[0]), size(peaks[1])),
     ]
     unit = "a slice of the job, with its start-up," if case.slice else "the whole script"
+    if case.scale and case.scale > 1:
+        unit = "the whole script, as estimated from a slice,"
+        before, after = (
+            statistics.geometric_mean(whole_seconds(run, case.scale) for run in side)
+            for side in (ours, theirs)
+        )
+        rows[0] = ("Run on the slice", *rows[0][1:])
+        rows.insert(0, ("Whole job, estimated", *durations(before, after)))
     return Measurement.of_other_work(unit, case.speedups, (before, after), peaks, rows)

@@ -47,15 +47,11 @@ def run_once(
     place: Place, variant: Variant, limits: Limits, plan: Plan, part: Slice, known: list[str]
 ) -> Ended:
     """Run the variant on the slice. Files whose digests are `known` are not read."""
-    plan = plan.model_copy(update={"loader_samples": part.loader_samples})
-    if not part.files:
-        plan.sequence_length = part.all_records
-        plan.sequence_items = part.records
-    order = {"plan": plan.model_dump(), "files": part.files, "record_count": part.records}
+    plan = plan.model_copy(update={"slice": part})
     with Launch(place, variant, _MODE, limits) as launch:
         launch.advance(1)
         try:
-            answer = helpers.ask(launch, "run", **order)
+            answer = helpers.ask(launch, "run", plan=plan.model_dump())
             helpers.ask(launch, "hand_over", changed=launch.changed_files(), known=known)
         except LaunchFailed as failure:
             if failure.cause == "out_of_time":

@@ -1,6 +1,7 @@
 """What one launch of an inference script is to do, and which part of a long job it runs."""
 
 from pathlib import PurePath
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -13,31 +14,42 @@ class Slice(BaseModel):
 
     files: list[str] = []
     """The data files of which the job gets only some records."""
+    is_of_a_loader: bool = False
+    """Whether a DataLoader ends after `records` samples."""
     records: int = 0
     all_records: int = 0
-    """Without `files`, each list, array or table of this length is cut to `records`."""
-    loader_samples: int = 0
-    """The number of samples after which a DataLoader ends."""
+    """With neither of those, each list, array or table of this length is cut to `records`."""
+    how: Literal["blocks", "alike", "longest"] = "blocks"
+    """How the records are picked: see `probe.inference.picking`."""
+    block: int = 1
     calls: int = 0
     """The number of model calls after which the baseline is stopped."""
     larger_batch: int = 0
     """The whole job's batch size, if the slice has fewer samples."""
 
     @property
+    def scale(self) -> float | None:
+        """How many times as much work the whole job is at least, or None for the whole job."""
+        if self.records:
+            return self.all_records / self.records
+        return 1.0 if self.calls else None
+
+    @property
     def described(self) -> str:
-        parts = []
-        if self.files:
-            names = " and ".join(PurePath(name).name for name in self.files)
-            parts.append(f"on {self.records:,} of the {self.all_records:,} records of {names}")
-        elif self.records:
-            parts.append(f"on the first {self.records:,} of its {self.all_records:,} items")
-        if self.loader_samples:
-            parts.append(f"on the first {count(self.loader_samples, 'sample')} of its DataLoader")
         if self.calls:
-            parts.append(f"as far as the baseline's first {count(self.calls, 'model call')}")
+            return f"it ran as far as the baseline's first {count(self.calls, 'model call')}"
+        if not self.records:
+            return ""
+        names = " and ".join(PurePath(name).name for name in self.files)
+        what = f"records of {names}" if names else "items"
+        if self.is_of_a_loader:
+            what = "samples of its DataLoader"
+        remark = ""
         if self.larger_batch:
-            parts.append(f"which is less than one of its batches of {self.larger_batch:,}")
-        return f"it ran {', '.join(parts)}" if parts else ""
+            remark = f", which is less than one of its batches of {self.larger_batch:,}"
+        elif self.how == "alike":
+            remark = ", of about the median length, since it sorts them"
+        return f"it ran on {self.records:,} of the {self.all_records:,} {what}{remark}"
 
 
 class Coverage(BaseModel):
@@ -71,8 +83,6 @@ class Plan(BaseModel):
     coverage: Coverage | None = None
     most_rows: int | None = None
     """The number of samples after which an audit is stopped."""
-    loader_samples: int = 0
-    sequence_length: int = 0
-    sequence_items: int = 0
+    slice: Slice = Slice()
     replaced_files: dict[str, str] = {}
     """The file that the job gets in place of each of these. The supervisor writes them."""

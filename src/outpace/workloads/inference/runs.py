@@ -12,6 +12,7 @@ from outpace.run.launch import Limits
 from outpace.units import parse_seconds
 from outpace.verify.evidence import Record
 from outpace.verify.inference import bounds
+from outpace.verify.inference.case import Comparisons
 from outpace.verify.inference.evidence import Script
 from outpace.verify.verdict import within
 from outpace.workloads.context import Context
@@ -34,7 +35,12 @@ _SCRIPTS = Table("script", Script)
 
 
 class Runs:
-    def __init__(self, context: Context, job: Job, baseline: Variant) -> None:
+    def __init__(
+        self, context: Context, job: Job, baseline: Variant, part: Slice | None = None
+    ) -> None:
+        """`part` is a further slice to run. Without it, the slice that is timed is chosen."""
+        self._part = part
+        self._prefix = f"{part.how}/" if part else ""
         self._context = context
         self._job = job
         self._baseline = baseline
@@ -50,7 +56,7 @@ class Runs:
     def _sliced(self) -> _Sliced:
         context = self._context
 
-        def audit(part: Slice, seconds: float, stops_inside_a_call: bool) -> Script:
+        def audit(part: Slice, seconds: float | None, stops_inside_a_call: bool) -> Script:
             plan = Plan(audit=True, most_seconds=seconds, stops_inside_a_call=stops_inside_a_call)
             place = context.places.current
             ended = launching.run_once(place, self._baseline, self._limits, plan, part, [])
@@ -64,13 +70,15 @@ class Runs:
             )
 
         def choose() -> _Sliced:
+            if self._part:
+                return _Sliced(slice=self._part, audit=audit(self._part, None, False))
             seconds = min(max(context.seconds_left / _LAUNCHES, _LEAST_SECONDS), _MOST_SECONDS)
             part, script = slicing.choose(audit, data_files, seconds)
             if part.described:
                 context.progress.done(f"the job is long, so {part.described}")
             return _Sliced(slice=part, audit=script)
 
-        return context.collect(_SLICED, "", "audit", "auditing the baseline", choose)
+        return context.collect(_SLICED, self._prefix, "audit", "auditing the baseline", choose)
 
     @property
     def slice(self) -> Slice:
@@ -80,6 +88,14 @@ class Runs:
     def baseline(self) -> Script:
         """The baseline's audit."""
         return self._sliced.audit
+
+    @cached_property
+    def with_the_longest(self) -> "Runs | None":
+        """The runs on a few records and the longest, which would distort a slice that is timed."""
+        if not self.slice.records or self.slice.is_of_a_loader:
+            return None
+        part = self.slice.model_copy(update={"records": slicing.FIRST_RECORDS, "how": "longest"})
+        return Runs(self._context, self._job, self._baseline, part)
 
     def _run(self, variant: Variant, plan: Plan) -> Script:
         known = {file.digest: file for file in self.baseline.files.values()}
@@ -104,7 +120,11 @@ class Runs:
     ) -> Script:
         if key not in self._stored:
             self._stored[key] = self._context.collect(
-                _SCRIPTS, key, purpose, activity, lambda: self._or_failure(variant, plan)
+                _SCRIPTS,
+                self._prefix + key,
+                purpose,
+                activity,
+                lambda: self._or_failure(variant, plan),
             )
         return self._stored[key]
 
@@ -137,6 +157,9 @@ class Runs:
         if self.slice.described:  # it may take other inputs, or get all of them another way
             plan.most_rows = 4 * self.baseline.rows + 1024
         return self._collect(variant.key, "audit", "auditing the candidate", variant, plan)
+
+    def compare(self, variant: Variant, unit: float) -> Comparisons:
+        return Comparisons.of(self.baseline, self.reference(unit), self.audit(variant), unit)
 
     def _timing(self, variant: Variant) -> Plan:
         """Return the plan of a timed run, which is stopped where the variant's audit was."""

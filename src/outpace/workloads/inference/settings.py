@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from outpace.job import discovery
 from outpace.job.facts import Facts, Option
 from outpace.job.spec import Job, Setting, Value
+from outpace.job.variant import Intent
 
 _BATCH_SIZE = re.compile(
     r"(per_(device|gpu)_)?((eval|test|val|infer|inference|predict|encode|embed)_)?"
@@ -33,6 +34,14 @@ def job_of(facts: Facts) -> Job:
     unused = [name for name in job.settings if _ONLY_FOR_TRAINING.search(name)]
     job.settings = discovery.without(job.settings, unused)
     return job
+
+
+def may_cut_input(intent: Intent) -> bool:
+    """Return whether a candidate changes more than rewrites, variables and the batch size do."""
+    changed = [name for name in intent.choice if name in intent.settings]
+    return not intent.is_by_rules or any(
+        not (intent.settings[name].env or _BATCH_SIZE.fullmatch(name)) for name in changed
+    )
 
 
 def _other_sizes(current: int, on_cpu: bool) -> list[Value]:

@@ -18,6 +18,7 @@ from outpace.probe.inference import log
 from outpace.probe.programs import service
 from outpace.workloads import supervising
 from outpace.workloads.inference import records, written
+from outpace.workloads.inference.plan import Slice
 
 RESULT = "outpace-result.json"
 _PRINTED = "outpace-printed"
@@ -39,9 +40,9 @@ class Supervisor:
         files, total = records.data_files(opened)
         return {"files": files, "records": total}
 
-    def run(self, plan: dict[str, Any], files: list[str], record_count: int) -> dict[str, Any]:
+    def run(self, plan: dict[str, Any]) -> dict[str, Any]:
         """Run the job, and say how far it came."""
-        plan["replaced_files"] = records.write_slices(files, record_count, self._folder)
+        plan["replaced_files"] = records.write_slices(Slice(**plan["slice"]), self._folder)
         (self._folder / log.PLAN).write_text(json.dumps(plan))
         (self._folder / log.LOGS).mkdir()
         started = time.monotonic()
@@ -139,7 +140,7 @@ def _merged(entries: Iterator[dict[str, Any]]) -> tuple[dict[str, Any], dict[str
             script["generations"].append(entry["generation"])
         elif end := entry.get("end"):
             script["peak_bytes"] = max(script["peak_bytes"], end["peak_bytes"])
-            script["loader_samples"] = end["loader_samples"]
+            script["loader_length"] = end["loader_length"]
             script["longest_sequence"] = end["longest_sequence"]
             script["unfinished_rows"] = end.get("unfinished_rows", 0)
             script["steps"] += end.get("steps", 0)
