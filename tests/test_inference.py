@@ -231,9 +231,10 @@ def test_a_first_call_that_takes_too_long_is_not_waited_for(project, short_slice
     by_the_sample = "for _ in input_ids: time.sleep(0.1); self.embedding(input_ids[0])"
     with_texts(project, 5000).add("embed.py", "time.sleep(args.seconds_a_call)", by_the_sample)
     with judging(project, "embed.py", "--batch-size 4000") as judge:
-        verdict, checks = judge(words=BATCHED)
-    assert (verdict.result, checks["files"].status) == ("same", "pass")
-    assert "less than one of its batches of 4,000" in checks["whole_input"].detail
+        verdict, checks = judge(words="--batch-size 2")
+    assert (verdict.result, checks["files"].status) == ("unproven", "pass")
+    assert "batch sizes cannot be compared" in verdict.reason
+    assert "less than one of its batches of 4,000" in verdict.reason
 
 
 def test_a_job_that_must_be_stopped_clears_settings_but_not_written_code(project, short_slices):

@@ -15,6 +15,7 @@ from outpace.patches.inference.helpers import preparing
 from outpace.patches.inference.helpers.by_length import run_by_length
 from outpace.patches.inference.helpers.cache_attention import cache_keys_and_values
 from outpace.patches.inference.helpers.cache_projections import cache_projections
+from outpace.patches.inference.helpers.folding import fold_batch_norms
 from outpace.patches.inference.helpers.generate_together import generate_together
 from outpace.patches.inference.helpers.reuse_past import reuse_past_keys_and_values
 from outpace.verify.inference.evidence import Caller, Script, Site
@@ -116,6 +117,23 @@ def test_a_transformers_model_reuses_its_past():
     found = [model(each).logits for each in inputs]
     assert [logits.shape[1] for logits in found] == [3, 1, 1, 6]
     torch.testing.assert_close([logits[:, -1] for logits in found], expected, atol=1e-4, rtol=0)
+
+
+def test_only_a_batch_norm_straight_after_its_own_convolution_is_folded():
+    nn = torch.nn
+    shared = nn.Conv2d(4, 4, 1)
+    norms = [nn.BatchNorm2d(4) for _ in range(3)]
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 4, 3, bias=False), norms[0], nn.ReLU(), norms[1], shared, norms[2], shared)
+    )
+    images = torch.randn(5, 3, 8, 8)
+    model(images)
+    expected = model.eval()(images)
+    fold_batch_norms(model)
+    with torch.inference_mode():
+        torch.testing.assert_close(model(images), expected)
+    torch.testing.assert_close(model(images), expected)
+    assert [norm(expected) is expected for norm in norms] == [True, False, False]
 
 
 def test_bfloat16_outputs_come_back_as_float32():

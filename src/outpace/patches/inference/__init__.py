@@ -150,12 +150,20 @@ REWRITES = (
         mechanism="channels_last",
     ),
     _Rewrite(
+        "fold_batch_norms",
+        "Fold each batch norm into the convolution before it",
+        lambda site, _: 0.15 * (site.has_batch_norms and _is_a_plain_call(site)),
+        "fold_batch_norms",
+        group="graph",
+    ),
+    _Rewrite(
         "compile",
         "Compile the model",
         # Compiling takes about a minute.
         lambda site, _: 0.15 * (site.seconds > 60 and not site.is_compiled),
         "compile_forward",
         mechanism="compile",
+        group="graph",
         slow_start=True,
     ),
     _Rewrite(

@@ -97,7 +97,7 @@ class Watcher:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return run(model, *args, **kwargs)
         if self._reading.cutter:
-            self._reading.cutter.see_model_call()
+            self._reading.cutter.stop_if_done()
         if self._first_call_at is None:
             self._guarded(self._begin)(model)
         if self._is_time_to_stop():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -55,9 +56,10 @@ class Cutter:
 
     def install(self) -> None:
         sys.settrace(self._on_call)
+        os.register_at_fork(after_in_child=self.stop_if_done)
 
-    def see_model_call(self) -> None:
-        """Stop tracing, which would slow the model, unless the input is still to come."""
+    def stop_if_done(self) -> None:
+        """Stop tracing, which would slow the job, unless the input is still to come."""
         if self._kept and sys.gettrace() == self._on_call:
             sys.settrace(None)
 

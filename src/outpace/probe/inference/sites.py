@@ -107,6 +107,10 @@ def _described(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         "has_hooks": any(each._forward_hooks or each._forward_pre_hooks for each in modules),
         "is_compiled": is_scripted or hasattr(model, "_orig_mod"),
         "convolves": any(isinstance(each, torch.nn.Conv2d) for each in modules),
+        "has_batch_norms": any(
+            isinstance(each, torch.nn.modules.batchnorm._BatchNorm) and not each.training
+            for each in modules
+        ),
         "may_use_sdpa": bool(may_switch and attention == "eager"),
         "samples": bool(option("do_sample")),
         "caches": option("use_cache") is not False,

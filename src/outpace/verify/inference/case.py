@@ -84,6 +84,8 @@ class InferenceCase(WholeCase):
     scale: float | None = None
     """How many times as much work as the slice the whole job is at least."""
     stops_compiling: bool = False
+    splits_a_partial_batch: bool = False
+    """Whether the slice is less than one of the job's batches, and the candidate divides it."""
     was_stopped: bool = False
     chose_other_tokens: bool = False
     timed: list[Comparison] = []
@@ -155,6 +157,10 @@ class InferenceCase(WholeCase):
                 "unchecked",
                 "only the baseline compiles its model, which may pay on the whole job and not on "
                 "a slice. Raise `--time`",
+            )
+        if self.splits_a_partial_batch:
+            return CheckResult(
+                "unchecked", f"batch sizes cannot be compared, since {self.slice}. Raise `--time`"
             )
         if self.slice:
             return CheckResult("unchecked", f"the job is long: {self.slice}", required=False)

@@ -97,6 +97,7 @@ class Site(Record):
     has_hooks: bool = False
     is_compiled: bool = False
     convolves: bool = False
+    has_batch_norms: bool = False
     may_use_sdpa: bool = False
     samples: bool = False
     caches: bool = True

@@ -126,6 +126,8 @@ class InferenceWork(Workload[_Pair]):
             slice=self._runs.slice.described,
             scale=self._runs.slice.scale,
             stops_compiling=baseline.compiles and not audit.compiles,
+            splits_a_partial_batch=bool(self._runs.slice.larger_batch)
+            and audit.calls > baseline.calls,
             was_stopped=baseline.was_stopped or audit.was_stopped,
             chose_other_tokens=any(generation.forced for generation in audit.generations),
         )
@@ -248,11 +250,12 @@ def _measured(case: InferenceCase, pairs: list[_Pair]) -> Measurement:
     ]
     unit = "a slice of the job, with its start-up," if case.slice else "the whole script"
     if case.scale and case.scale > 1:
-        unit = "the whole script, as estimated from a slice,"
+        whole = "the first part of the job" if case.was_stopped else "the whole job"
+        unit = f"{whole}, as estimated from a slice,"
         before, after = (
             statistics.geometric_mean(whole_seconds(run, case.scale) for run in side)
             for side in (ours, theirs)
         )
         rows[0] = ("Run on the slice", *rows[0][1:])
-        rows.insert(0, ("Whole job, estimated", *durations(before, after)))
+        rows.insert(0, (f"{whole.capitalize()}, estimated", *durations(before, after)))
     return Measurement.of_other_work(unit, case.speedups, (before, after), peaks, rows)

@@ -24,6 +24,8 @@ class Slice(BaseModel):
     block: int = 1
     calls: int = 0
     """The number of model calls after which the baseline is stopped."""
+    known_calls: int = 0
+    """The number of calls that the whole job was seen to make at least."""
     larger_batch: int = 0
     """The whole job's batch size, if the slice has fewer samples."""
 
@@ -32,7 +34,7 @@ class Slice(BaseModel):
         """How many times as much work the whole job is at least, or None for the whole job."""
         if self.records:
             return self.all_records / self.records
-        return 1.0 if self.calls else None
+        return max(1.0, self.known_calls / self.calls) if self.calls else None
 
     @property
     def described(self) -> str:

@@ -8,10 +8,7 @@ from outpace.job.facts import Facts, Option
 from outpace.job.spec import Job, Setting, Value
 from outpace.job.variant import Intent
 
-_BATCH_SIZE = re.compile(
-    r"(per_(device|gpu)_)?((eval|test|val|infer|inference|predict|encode|embed)_)?"
-    r"batch(_?size)?|bs|bsz"
-)
+_BATCH_SIZE = re.compile(r"(\w+_)?batch_?size|((eval|test|val|infer)_)?(batch|bs|bsz)")
 _ONLY_FOR_TRAINING = re.compile(
     r"train|optim|gradient|checkpointing|accum|ddp|fsdp|liger|recompute"
 )

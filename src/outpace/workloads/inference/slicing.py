@@ -32,12 +32,16 @@ def choose(
     found = (
         fitter.fitted(data_files(whole.opened))
         or fitter.fitted(Slice(all_records=whole.loader_length, is_of_a_loader=True))
+        or fitter.fitted(Slice(all_records=whole.loader_length))
         or fitter.fitted(Slice(all_records=whole.longest_sequence))
     )
     if found:
         return found
-    last = audit(Slice(), seconds, False) if whole.unfinished_rows else whole
-    return Slice(calls=last.calls if last.was_stopped else 0), last
+    longer = audit(Slice(), _LEEWAY * seconds, False)
+    if not longer.was_stopped:
+        return Slice(), longer
+    shorter = longer if whole.unfinished_rows else whole
+    return Slice(calls=shorter.calls, known_calls=longer.calls), shorter
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,9 @@ class _Fitter:
         """Run a few of the records, and then as many as the time allows."""
         whole = self.whole
         part = everything.model_copy(update={"records": FIRST_RECORDS, "block": self._batch})
-        if part.all_records < _FEWEST_RECORDS or not (script := self._to_its_end(part)):
+        # A sequence no longer than a batch may be that batch.
+        fewest = _FEWEST_RECORDS if part.files else max(_FEWEST_RECORDS, self._batch + 1)
+        if part.all_records < fewest or not (script := self._to_its_end(part)):
             return None
         if script.rows > _LEEWAY * whole.rows + whole.unfinished_rows:
             return None  # these records are not its input
