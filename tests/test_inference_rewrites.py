@@ -1,5 +1,6 @@
 """The rewrites of inference scripts, and the helpers that they copy into a job."""
 
+import copy
 import runpy
 import textwrap
 
@@ -127,6 +128,7 @@ def test_only_a_batch_norm_straight_after_its_own_convolution_is_folded():
         *(nn.Conv2d(3, 4, 3, bias=False), norms[0], nn.ReLU(), norms[1], shared, norms[2], shared)
     )
     images = torch.randn(5, 3, 8, 8)
+    other = copy.deepcopy(model).eval()
     model(images)
     expected = model.eval()(images)
     fold_batch_norms(model)
@@ -134,6 +136,23 @@ def test_only_a_batch_norm_straight_after_its_own_convolution_is_folded():
         torch.testing.assert_close(model(images), expected)
     torch.testing.assert_close(model(images), expected)
     assert [norm(expected) is expected for norm in norms] == [True, False, False]
+    model.load_state_dict(other.state_dict())
+    torch.testing.assert_close(model(images), other(images))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_onednn_gives_the_same_outputs_and_leaves_gradients_to_torch(name):
+    model = made(name)
+    tokens = prompts()[1]
+    expected = model(tokens)[0]
+    preparing.multiply_with_onednn(model)
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(model(tokens)[0], expected)
+    operators = {event.name for event in profile.events()}
+    assert "mkldnn::_linear_pointwise" in operators and "aten::addmm" not in operators
+    model.requires_grad_(True)(tokens)[0].sum().backward()
+    assert all(w.grad is not None for n, w in model.named_parameters() if "pooler" not in n)
 
 
 def test_bfloat16_outputs_come_back_as_float32():

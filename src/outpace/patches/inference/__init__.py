@@ -143,6 +143,16 @@ REWRITES = (
         mechanism="fused_attention",
     ),
     _Rewrite(
+        "onednn_linear",
+        "Run the linear layers with oneDNN",
+        lambda site, calls: (
+            0.25
+            * (site.may_use_onednn and calls.on_cpu and _is_float32(calls))
+            * (not (site.is_compiled or site.has_batch_norms))
+        ),
+        "multiply_with_onednn",
+    ),
+    _Rewrite(
         "channels_last",
         "Store the convolutions' weights channels-last",
         lambda site, _: 0.2 * site.convolves,

@@ -111,6 +111,8 @@ def _described(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
             isinstance(each, torch.nn.modules.batchnorm._BatchNorm) and not each.training
             for each in modules
         ),
+        "may_use_onednn": torch.backends.mkldnn.is_available()
+        and any(type(each).__name__ in ("Linear", "Conv1D") for each in modules),
         "may_use_sdpa": bool(may_switch and attention == "eager"),
         "samples": bool(option("do_sample")),
         "caches": option("use_cache") is not False,

@@ -98,6 +98,7 @@ class Site(Record):
     is_compiled: bool = False
     convolves: bool = False
     has_batch_norms: bool = False
+    may_use_onednn: bool = False
     may_use_sdpa: bool = False
     samples: bool = False
     caches: bool = True

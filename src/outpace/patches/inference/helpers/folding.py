@@ -15,24 +15,30 @@ def fold_batch_norms(model: Any) -> None:
     norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     run = model.forward
     calls: list[tuple[Any, Any, Any]] = []
+    pairs: list[tuple[Any, Any]] = []
 
     def note_call(layer: Any, args: Any, output: Any) -> None:
         calls.append((layer, args[0] if args else None, output))
 
-    def fold() -> None:
+    def find_pairs() -> None:
         uses = collections.Counter(layer for layer, _, _ in calls)
         makers = {id(made): layer for layer, _, made in calls if type(layer) in convolutions}
         for norm, given, _ in calls:
             before = makers.get(id(given))
-            if type(norm) not in norms or norm.training or norm.running_mean is None:
-                continue
-            if before is not None and uses[norm] == uses[before] == 1:
-                statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
-                before.weight, before.bias = nn.utils.fuse_conv_bn_weights(
+            is_fixed = type(norm) in norms and not norm.training and norm.running_mean is not None
+            if is_fixed and before is not None and uses[norm] == uses[before] == 1:
+                pairs.append((before, norm))
+        calls.clear()
+
+    def fold(*_: Any) -> None:
+        for before, norm in pairs:
+            statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+            with torch.inference_mode(False), torch.no_grad():
+                weight, bias = nn.utils.fuse_conv_bn_weights(
                     before.weight, before.bias, *statistics
                 )
-                norm.forward = lambda values: values
-        calls.clear()
+            before.forward = functools.partial(before._conv_forward, weight=weight, bias=bias)
+            norm.forward = lambda values: values
 
     pending = [each for each in model.modules() if type(each) in convolutions + norms]
 
@@ -48,8 +54,9 @@ def fold_batch_norms(model: Any) -> None:
                 run(*one_row[0], **one_row[1])
             for hook in hooks:
                 hook.remove()
-            with torch.inference_mode(False), torch.no_grad():
-                fold()
+            find_pairs()
+            fold()
         return run(*args, **kwargs)
 
     model.forward = forward
+    model.register_load_state_dict_post_hook(fold)

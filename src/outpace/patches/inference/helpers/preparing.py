@@ -23,6 +23,26 @@ def use_fused_attention(model: Any) -> None:
 
 
 @functools.cache
+def multiply_with_onednn(model: Any) -> None:
+    """Run float32 linear layers on a CPU with oneDNN, which is faster than MKL on some CPUs."""
+
+    def linear(layer: Any, plain: Any, values: Any) -> Any:
+        weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
+        if (
+            not (values.is_cpu and values.dtype == weight.dtype == torch.float32)
+            or torch.is_autocast_enabled("cpu")
+            or (torch.is_grad_enabled() and (values.requires_grad or weight.requires_grad))
+        ):
+            return plain(values)
+        return torch.ops.mkldnn._linear_pointwise(values, weight, layer.bias, "none", [], "")
+
+    for layer in model.modules() if torch.backends.mkldnn.is_available() else ():
+        # Conv1D is the transposed linear layer of transformers' GPT-2.
+        if type(layer) is torch.nn.Linear or type(layer).__name__ == "Conv1D":
+            layer.forward = functools.partial(linear, layer, layer.forward)
+
+
+@functools.cache
 def use_static_cache(model: Any) -> None:
     """Make `generate` allocate its KV cache once. On a GPU it then compiles its steps."""
     model.generation_config.cache_implementation = "static"
