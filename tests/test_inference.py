@@ -24,9 +24,9 @@ def with_texts(project, count=40):
 
 
 @contextlib.contextmanager
-def judging(project, name, more="", isolation="auto"):
+def judging(project, name, more="", isolation="auto", **keys):
     """Yield a function that judges the job with more words, or with replacements in its source."""
-    job = Job(command=f"{sys.executable} {name} {more}", work={"inference": {}})
+    job = Job(command=f"{sys.executable} {name} {more}", work={"inference": {}}, **keys)
     with session_in(project.folder, isolation) as session:
         context = session.begin("compare", job, Options())
         work = InferenceWork(context, job, Variant(job.launch), Options())
@@ -230,7 +230,9 @@ def test_a_job_that_sorts_by_length_gets_a_slice_as_little_padded(project, short
 def test_a_first_call_that_takes_too_long_is_not_waited_for(project, short_slices):
     by_the_sample = "for _ in input_ids: time.sleep(0.1); self.embedding(input_ids[0])"
     with_texts(project, 5000).add("embed.py", "time.sleep(args.seconds_a_call)", by_the_sample)
-    with judging(project, "embed.py", "--batch-size 4000") as judge:
+    settings = {"batch_size": {"flag": "--batch-size", "current": 4000, "values": [64]}}
+    with judging(project, "embed.py", "--batch-size 4000", settings=settings) as judge:
+        assert judge.work.examine()[0].unmeasurable_settings == ["batch_size"]
         verdict, checks = judge(words="--batch-size 2")
     assert (verdict.result, checks["files"].status) == ("unproven", "pass")
     assert "batch sizes cannot be compared" in verdict.reason

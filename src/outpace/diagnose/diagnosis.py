@@ -43,6 +43,8 @@ class Diagnosis(BaseModel):
     """The fewest fresh pairs that can confirm a candidate."""
     notes: list[str] = []
     """Sentences on the baseline, for the report's verdict."""
+    unmeasurable_settings: list[str] = []
+    """The settings whose effect the launches would not show. They are not searched."""
 
     @property
     def misses_a_limit(self) -> bool:

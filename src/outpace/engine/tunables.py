@@ -29,12 +29,16 @@ class Tunables:
     patches: list[Patch]
     sealed: bool = True
     """Whether code that a model wrote runs sealed."""
+    unmeasurable_settings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, project: Path, run: Run) -> "Tunables":
         setup = run.require(tables.SETUP)
         patches = [offer.patch for offer in run.all(tables.OFFERS) if offer.status == "offered"]
-        return cls(project, setup.job, setup.options, patches, setup.sealed is not False)
+        diagnosis = run.get(tables.DIAGNOSIS)
+        unmeasurable = tuple(diagnosis.unmeasurable_settings) if diagnosis else ()
+        sealed = setup.sealed is not False
+        return cls(project, setup.job, setup.options, patches, sealed, unmeasurable)
 
     @property
     def task(self) -> WorkDescription:
@@ -111,7 +115,9 @@ class Tunables:
             setting.level == "rounding" or within(setting.level, self.options.allow)
         ):
             return None
-        if setting.level == "quality" and not self.job.metric:
+        if name in self.unmeasurable_settings or (
+            setting.level == "quality" and not self.job.metric
+        ):
             return None
         spellings = [setting.mechanism] if setting.mechanism else [name, setting.spelling]
         dimension = catalogue.dimension(name, [setting.current, *values], spellings, taken)

@@ -155,6 +155,12 @@ class InferenceWork(Workload[_Pair]):
             facts,
         )
         diagnosis.peak_bytes = timed.peak_bytes
+        if self._runs.slice.larger_batch and (names := settings.batch_sizes_of(self._job)):
+            diagnosis.unmeasurable_settings = names
+            diagnosis.notes.append(
+                "The batch size was not searched, since a batch takes longer than a slice may. "
+                "Raise `--time`, or start from a smaller batch."
+            )
         return diagnosis, judge_and_store(self._context.run, case, tables.BASELINE)
 
     def screen(self, candidate: Variant, lead: float, deadline: float) -> Screening:

@@ -33,6 +33,10 @@ def job_of(facts: Facts) -> Job:
     return job
 
 
+def batch_sizes_of(job: Job) -> list[str]:
+    return [name for name in job.settings if _BATCH_SIZE.fullmatch(name)]
+
+
 def may_cut_input(intent: Intent) -> bool:
     """Return whether a candidate changes more than rewrites, variables and the batch size do."""
     changed = [name for name in intent.choice if name in intent.settings]
