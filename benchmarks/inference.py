@@ -49,6 +49,13 @@ def run(jobs: list[Job], checkouts: Path, budget: str, results: Path) -> dict[Jo
     return found
 
 
+def variables_of(job: Job, checkouts: Path) -> dict[str, str]:
+    variables = outside.variables_of(job, checkouts)
+    if (checkouts / VOCABULARY_CACHE).is_dir():
+        variables["TIKTOKEN_CACHE_DIR"] = str(checkouts / VOCABULARY_CACHE)
+    return variables
+
+
 def measure(job: Job, checkouts: Path, budget: str, kept: Path) -> outside.Result:
     """Run Outpace on the job with an empty experience bank and an empty compile cache.
 
@@ -56,9 +63,7 @@ def measure(job: Job, checkouts: Path, budget: str, kept: Path) -> outside.Resul
     """
     folder = outside.checkout_of(job, checkouts) / job.folder
     words = [sys.executable, "-m", "outpace", "optimize", "--json", "--time", budget, "--"]
-    variables = outside.variables_of(job, checkouts)
-    if (checkouts / VOCABULARY_CACHE).is_dir():
-        variables["TIKTOKEN_CACHE_DIR"] = str(checkouts / VOCABULARY_CACHE)
+    variables = variables_of(job, checkouts)
     shutil.rmtree(kept / "state", ignore_errors=True)
     kept.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, (kept / "progress.txt").open("w") as progress:

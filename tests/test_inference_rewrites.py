@@ -232,6 +232,26 @@ def test_a_batched_loop_does_what_it_did_in_fewer_calls(body, capsys):
     assert new_calls <= calls / 4
 
 
+def test_a_bad_record_fails_a_batched_loop_where_it_failed_before(capsys):
+    body = """
+        def read():
+            yield from [*items[:3], torch.full((1, 4), 999), *items[3:6]]
+            raise ValueError
+        try:
+            for tokens in read():
+                try:
+                    results.append(model(tokens)[0])  # call
+                except IndexError:
+                    print("skipped after", len(results))
+        except ValueError:
+            print("corrupt after", len(results))
+        """
+    text, patches = offered(body)
+    results, printed, _ = outcome(patches["batch_loop"], capsys)
+    assert printed == "skipped after 3\ncorrupt after 6\n"
+    torch.testing.assert_close(results, outcome(text, capsys)[0])
+
+
 @pytest.mark.parametrize(
     "body",
     [

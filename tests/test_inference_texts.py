@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from outpace.verify.inference import texts
-from outpace.verify.inference.case import Times, speedup_of
+from outpace.verify.inference.case import Scale, Times, speedup_of
 from outpace.verify.precision import FULL_PRECISION
 from outpace.workloads.inference import records
 from outpace.workloads.inference.plan import Slice
@@ -105,6 +105,10 @@ def test_a_label_that_flips_in_the_perturbed_run_may_flip():
     [
         ("batch 1/2\nbatch 2/2\naccuracy 0.5", "batch 1/1\naccuracy 0.5", "pass"),
         ("batch 1/2\nbatch 2/2\naccuracy 0.5", "batch 1/1\naccuracy 0.7", "fail"),
+        ("batch 0/32\naccuracy 0.5", "batch 0/8\naccuracy 0.5", "pass"),
+        ("[1/2] good -> yes\n[2/2] bad -> no", "[1/2] good -> no\n[2/2] bad -> yes", "absent"),
+        ("1/3 yes\n2/3 yes\n3/3 no", "1/3 yes\n2/3 no\n3/3 no", "fail"),
+        ("correct 45/50", "correct 45/48", "fail"),
         ("correct 45/50", "correct 44/50", "fail"),
         ("f1 0.75 in 3.2s (10.1 texts/s)", "f1 0.75 in 1.1s (30.9 texts/s)", "pass"),
         ("f1 0.75 in 3.2s", "f1 0.65 in 3.2s", "fail"),
@@ -141,7 +145,7 @@ def test_a_slice_keeps_the_header_whole_rows_and_the_longest(tmp_path, end):
     files, total = records.data_files([str(table), str(vocabulary)])
     assert (files, total) == ([str(table)], 101)
     for how, numbers in [("longest", [0, 25, 37, 50, 75]), ("blocks", [0, 1, 50, 51])]:
-        part = Slice(files=files, records=4, how=how, block=2)
+        part = dict(Slice(files=files, records=4, how=how, block=2))
         with open(records.write_slices(part, tmp_path)[str(table)], "rb") as file:
             expected = ["\ufeffid,text", *(rows[number] for number in numbers), ""]
             assert file.read() == end.join(expected).encode()
@@ -150,8 +154,11 @@ def test_a_slice_keeps_the_header_whole_rows_and_the_longest(tmp_path, end):
 def test_start_up_weighs_as_it_does_in_the_whole_job():
     ours = Times(seconds=20, startup_seconds=10)
     faster = Times(seconds=15, startup_seconds=10)
-    assert speedup_of(ours, faster, None) == speedup_of(ours, faster, 1) == 20 / 15
-    assert speedup_of(ours, faster, 100) == 1010 / 510
+    assert speedup_of(ours, faster, None) == speedup_of(ours, faster, Scale(work=1)) == 20 / 15
+    assert speedup_of(ours, faster, Scale(work=100)) == 1010 / 510
+    assert speedup_of(ours, faster, Scale(work=100, startup_seconds=500)) == 1510 / 1010
+    works_up_front = Times(seconds=20, startup_seconds=15)
+    assert speedup_of(ours, works_up_front, Scale(work=100)) == 1
     starts_sooner = Times(seconds=11, startup_seconds=1)
     assert speedup_of(ours, starts_sooner, None) == 20 / 11
-    assert speedup_of(ours, starts_sooner, 1) == 1
+    assert speedup_of(ours, starts_sooner, Scale(work=1)) == 1

@@ -114,6 +114,27 @@ def test_a_server_gains_no_time_for_each_token_by_buffering_or_by_overcounting()
     assert load_of([60.0] * 4).figure("tpot_p50", honest) == pytest.approx(0.1)
 
 
+def test_a_server_gains_nothing_by_pacing_finished_answers_or_by_not_counting():
+    honest = load_of([1.0] * 4)
+    assert load_of([1.3] * 4, writing=0.004).figure("tpot_p50", honest) > 0.4
+    assert load_of([1.3] * 4, writing=0, tokens=1).figure("tpot_p50", honest) > 0.4
+
+
+@pytest.mark.parametrize(
+    ("goal", "writing", "expected"),
+    [("ttft", 0.3, "fail"), ("ttft_p50", 0.3, "unchecked"), ("ttft", 0.0, "unchecked")],
+)
+def test_an_audit_fails_a_limit_only_where_it_shows_the_latency(goal, writing, expected):
+    audit = load_of([2.5] * 4, writing=writing)
+    assert limits.in_an_audit({goal: 2.0}, audit, audit).status == expected
+
+
+def test_only_a_percentiles_open_interval_blocks_the_verdict():
+    loads = [load_of([seconds] * 200) for seconds in (0.9, 1.0, 1.1)]
+    mean, median = (limits.in_fresh_runs({g: 1.2}, loads, loads[0]) for g in ("ttft", "ttft_p50"))
+    assert (mean.status, mean.required, median.required) == ("unchecked", False, True)
+
+
 def test_a_growing_queue_is_told_from_a_steady_one():
     assert load_of([0.1 * number for number in range(1, 41)]).falls_behind
     assert not load_of([0.1, 3.0] * 20).falls_behind
@@ -244,6 +265,11 @@ def test_the_winner_is_the_fastest_that_holds_the_limit_in_fresh_runs(search):
     with open_bank() as bank:
         (entry,) = bank.entries()
         assert {record.result.fate for record in entry.load().records} == {"ran"}
+
+
+def test_a_large_gain_close_to_the_limit_beats_a_small_one_far_from_it(search):
+    view, *_ = search({"baseline": (1, 1.0), "small": (1.1, 1.0), "large": (3, 1.9)})
+    assert view.outcome.choice == {"mode": "large"}
 
 
 def test_a_slower_server_wins_if_only_it_holds_the_limit(search):

@@ -135,7 +135,9 @@ def test_a_shorter_last_token_is_a_near_tie_and_a_missing_one_is_not():
     assert relation(ours, answer([("content", "a")], finish="length"), {}, 0.3)[0] == "wrong"
 
 
-@pytest.mark.parametrize(("margin", "expected"), [(0.01, "near_tie"), (2.0, "wrong")])
+@pytest.mark.parametrize(
+    ("margin", "expected"), [(0.01, "near_tie"), (2.0, "wrong"), (-2.0, "wrong")]
+)
 def test_an_end_without_log_probabilities_is_judged_by_the_candidates(margin, expected):
     longer = answer([("content", "Yes sir")], ["Yes", " sir"], (1, "<|end|>", margin))
     assert relation(answer([("content", "Yes")], ["Yes"]), longer, {}, 0.3)[0] == expected

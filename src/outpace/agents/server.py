@@ -64,7 +64,7 @@ class Tools:
         lock_topics: list[str] | None = None,
         settings_only: bool = False,
     ) -> Answer:
-        """Begin a run: measure and profile the training command.
+        """Begin a run: measure the job, and profile it if it trains.
 
         `command` is as typed in a shell (default: outpace.yaml's). Gives ranked findings, the
         `editable` files, and the `choices`: settings and built-in rewrites. Give the user's limits

@@ -19,7 +19,7 @@ from outpace.verify import timing
 _MODELS_WEIGHT = 0.5
 _SLOW_START_FACTOR = 1.7
 _CLOSE_TO_A_LIMIT = 0.9
-"""A finalist that uses more of a limit goes last, since its interval would hardly fit under it."""
+"""A finalist that uses more of a limit counts as that much slower: its interval may not fit."""
 _REHEARSAL_PAIRS = 1
 """How many pairs take about as long as both sides' rehearsals."""
 
@@ -84,7 +84,13 @@ class Searcher:
         points = self.strategy.leaders() if self.strategy else []
         trials = [self._trial_of(point) for point in points if point]
         gains = [trial for trial in trials if (trial.speedup or 0) > self._least_speedup]
-        return sorted(gains, key=lambda trial: (trial.limit_use or 0) > _CLOSE_TO_A_LIMIT)
+
+        def share(trial: Trial) -> float:
+            return _CLOSE_TO_A_LIMIT if (trial.limit_use or 0) > _CLOSE_TO_A_LIMIT else 1.0
+
+        if any(share(trial) < 1 for trial in gains):
+            gains.sort(key=lambda trial: -(trial.speedup or 0) * share(trial))
+        return gains
 
     @property
     def _least_speedup(self) -> float:

@@ -99,7 +99,9 @@ def _served_margin(ours: Answer, theirs: Answer) -> float | None:
     """
     margin = divergence.served_margin(ours, theirs)
     if margin is None and ours.finish != "length" and theirs.text.startswith(ours.text):
-        return divergence.served_margin(theirs, ours)
+        # The candidate may have been made to go on, although it preferred to end.
+        own = divergence.served_margin(theirs, ours)
+        return None if own is None else abs(own)
     return margin
 
 

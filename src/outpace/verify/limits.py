@@ -103,6 +103,14 @@ def measured(
     )
 
 
+def independent_requests(goal: Goal, load: Load, reference: Load) -> float:
+    """Return how many of a run's requests count towards the goal's interval."""
+    share = goals.quantile(goal)
+    if not (share and load.arrives_at_random):
+        return len(reference.answers)
+    return len(reference.answers) / _burst_size([load.latencies(goal, reference)], share)
+
+
 def _burst_size(each_run: list[list[float]], share: float) -> float:
     """Return the mean length of the streak of slow requests that a slow request is in.
 
@@ -144,16 +152,19 @@ def requests_needed(goal: Goal, runs: int) -> int:
     return math.ceil(math.log(timing.LOOKS[runs] / 2) / math.log(share)) if share else runs
 
 
-def runs_needed(goal: Goal, requests: int) -> int | None:
+def runs_needed(goal: Goal, requests: float) -> int | None:
     """Return the fewest runs of so many requests that give an upper end, or None if none do."""
     enough = (runs for runs in timing.LOOKS if runs * requests >= requests_needed(goal, runs))
     return next(enough, None)
 
 
 def in_fresh_runs(limits: dict[Goal, float], loads: list[Load], reference: Load) -> CheckResult:
-    """Pass if each interval lies within its limit, and fail if an estimate lies beyond one."""
+    """Pass if each interval lies within its limit, and fail if an estimate lies beyond one.
+
+    A mean whose interval alone crosses its limit is reported, and does not block the verdict.
+    """
     said = []
-    open_questions = []
+    open_questions = {}
     for goal, limit in limits.items():
         figure = measured(goal, loads, reference)
         if figure is None:
@@ -168,19 +179,26 @@ def in_fresh_runs(limits: dict[Goal, float], loads: list[Load], reference: Load)
             needed = math.ceil(figure.burst * requests_needed(goal, figure.runs))
             sentence += f". It takes {needed:,} requests or more"
         if not figure.holds(goal, limit):
-            open_questions.append(sentence)
+            open_questions[goal] = sentence
         said.append(sentence)
-    return CheckResult("unchecked" if open_questions else "pass", "; ".join(open_questions or said))
+    if not open_questions:
+        return CheckResult("pass", "; ".join(said))
+    is_required = any(map(goals.quantile, open_questions))
+    return CheckResult("unchecked", "; ".join(open_questions.values()), required=is_required)
 
 
 def in_an_audit(limits: dict[Goal, float], audit: Load, reference: Load) -> CheckResult:
-    """Fail only a clear miss. One run gives no interval, so it passes no limit."""
+    """Fail a mean that misses, or a percentile that clearly does. One run passes no limit."""
     figures = {goal: audit.figure(goal, reference) for goal in limits}
     uses = {goal: goals.use(goal, figures[goal], limit) for goal, limit in limits.items()}
+    # To get log-probabilities, the audit may have asked for whole replies.
+    may_be_its_doing = audit.has_whole_replies and reference.has_whole_replies
+    for goal, use in uses.items():
+        most = _CLEAR_MISS if goals.quantile(goal) else 1.0
+        if use > most and (goal == "throughput" or not may_be_its_doing):
+            return CheckResult("fail", goals.against(goal, figures[goal], limits[goal]))
     worst = max(uses, key=uses.__getitem__)
     sentence = goals.against(worst, figures[worst], limits[worst])
-    if uses[worst] > _CLEAR_MISS:
-        return CheckResult("fail", sentence)
     return CheckResult(
         "unchecked", f"{sentence}, in one run, which gives no interval", required=uses[worst] > 1
     )

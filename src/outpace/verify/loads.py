@@ -9,6 +9,7 @@ from outpace.verify.replies import Answer
 
 _LEAST_STREAMING_SHARE = 0.05
 _LEAST_TOKEN_SECONDS = 0.0005
+_LEAST_PACE_SHARE = 0.1
 _INSTANT_SECONDS = 1e-9
 
 
@@ -45,6 +46,11 @@ class Load(Record):
         )
         return bool(last > max(3 * first, 0.05 * self.seconds))
 
+    @property
+    def has_whole_replies(self) -> bool:
+        """Whether some answer of several tokens came all at once."""
+        return any(a.token_count > 1 and not are_streamed([a]) for a in self.answers)
+
     def cost(self, goal: Goal, reference: "Load") -> float:
         """Return the seconds of a percentile or of `ttft`, and else the seconds for a character.
 
@@ -55,7 +61,7 @@ class Load(Record):
             return percentile(self.latencies(goal, reference), share)
         if goal == "ttft":
             return float(np.mean([answer.first_seconds for answer in self.answers]))
-        seconds = self.seconds if goal == "throughput" else sum(self._writing_seconds())
+        seconds = self.seconds if goal == "throughput" else sum(self._writing_seconds(reference))
         return seconds / max(self.characters, 1)
 
     def figure(self, goal: Goal, reference: "Load") -> float:
@@ -80,17 +86,21 @@ class Load(Record):
             return [answer.first_seconds for answer in self.answers]
         known = {answer.request: answer for answer in reference.answers}
         found = []
-        for answer, seconds in zip(self.answers, self._writing_seconds(), strict=True):
+        for answer, seconds in zip(self.answers, self._writing_seconds(reference), strict=True):
             ours = known[answer.request]
             longer = max(len(answer.text) / max(len(ours.text), 1), 1)
             tokens = min(answer.token_count, ours.token_count * longer)
+            if tokens <= 1 and answer.text == ours.text:  # it came in one piece, uncounted
+                tokens = ours.token_count
             if tokens > 1:
                 found.append(seconds / (tokens - 1))
         return found
 
-    def _writing_seconds(self) -> list[float]:
+    def _writing_seconds(self, reference: "Load") -> list[float]:
         """Return each answer's time after its first token, or all of it without streaming."""
         streams = _spreads_out(self.answers) if self.streams is None else self.streams
+        if streams and not _spreads_out(self.answers):  # it may hand out finished answers slowly
+            streams = _pace(self.answers) >= _LEAST_PACE_SHARE * _pace(reference.answers)
         return [answer.seconds - answer.first_seconds * streams for answer in self.answers]
 
 
@@ -104,11 +114,15 @@ def _spreads_out(answers: list[Answer]) -> bool:
     return writing >= _LEAST_STREAMING_SHARE * sum(answer.seconds for answer in answers)
 
 
+def _pace(answers: list[Answer]) -> float:
+    """Return the mean time for a token, once an answer has begun."""
+    writing = sum(answer.seconds - answer.first_seconds for answer in answers)
+    return writing / max(1, sum(answer.token_count for answer in answers))
+
+
 def are_streamed(answers: list[Answer]) -> bool:
     """Return whether the tokens came as they were made, and not all at once at the end.
 
     In a long queue the writing is a small share of the time, so the pace of the tokens counts too.
     """
-    writing = sum(answer.seconds - answer.first_seconds for answer in answers)
-    tokens = sum(answer.token_count for answer in answers)
-    return _spreads_out(answers) or writing >= _LEAST_TOKEN_SECONDS * tokens
+    return _spreads_out(answers) or _pace(answers) >= _LEAST_TOKEN_SECONDS

@@ -173,7 +173,10 @@ class Generations:
     def finish_generate(self, sequences: Any, is_sampled: bool) -> None:
         """End a call of `generate`. Without choices, as in a beam search, only its text is kept."""
         assert self._inputs is not None
-        if not self._rows and torch.is_tensor(sequences) and sequences.dim() == 2:
+        is_a_table = torch.is_tensor(sequences) and sequences.dim() == 2
+        if is_a_table and self._rows and len(sequences) == len(self._rows):
+            self._drop_choices_after_a_stop(sequences)
+        elif is_a_table and not self._rows:
             source = self._inputs.source
             if source is not None:
                 repeats = max(1, len(sequences) // len(source))
@@ -184,6 +187,19 @@ class Generations:
                 ends = [index for index, token in enumerate(tokens) if token in self._ends]
                 row.tokens = tokens[: ends[0] + 1] if ends else tokens
         self.finish()
+
+    def _drop_choices_after_a_stop(self, sequences: Any) -> None:
+        """A row that met a stop string goes on choosing beside the others, and gets padding."""
+        steps = max(len(row.tokens) for row in self._rows)
+        tails = sequences[:, sequences.shape[1] - steps :].tolist()
+        if not any(row.tokens == tail for row, tail in zip(self._rows, tails)):
+            return  # the model returns something else than its choices
+        for row, tail in zip(self._rows, tails):
+            stops = [step for step, (own, kept) in enumerate(zip(row.tokens, tail)) if own != kept]
+            if stops and len(set(tail[stops[0] :])) == 1:
+                del row.distributions[len(row.distributions) // len(row.tokens) * stops[0] :]
+                del row.tokens[stops[0] :]
+                row.forced = [step for step in row.forced if step < stops[0]]
 
     def finish(self, is_cut: bool = False) -> None:
         for row in self._rows:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
-from typing import Any
+from typing import Any, TextIO
 
 PLAN = "outpace-plan.json"
 """What the probe is to do: the fields of `workloads.inference.plan.Plan`."""
@@ -22,6 +23,10 @@ def read_plan(config: dict[str, Any]) -> dict[str, Any]:
 
 def write(config: dict[str, Any], **entry: Any) -> None:
     """Append to this process's log, without a buffer: the process may be killed at any time."""
-    path = os.path.join(config["temporary"], LOGS, str(os.getpid()))
-    with open(path, "a") as file:
-        file.write(json.dumps(entry) + "\n")
+    _log_of(config["temporary"], os.getpid()).write(json.dumps(entry) + "\n")
+
+
+@functools.cache
+def _log_of(folder: str, process: int) -> TextIO:
+    """Open the log once, since a timed run writes to it at every call."""
+    return open(os.path.join(folder, LOGS, str(process)), "a", buffering=1)

@@ -128,6 +128,11 @@ class Inputs:
         )
         self.is_batched = first is not None and (sources[0] if sources else first).dim() > 1
         self.count = len(first) if first is not None and self.is_batched else 1
+        # A detector takes a list of images, and its outputs have a row for each object.
+        lists = [value for value in arguments.values() if isinstance(value, (list, tuple))]
+        images = [each for each in lists if each and each[0] is first and first is self.floats]
+        self._is_a_list = bool(images)
+        self.count = len(images[0]) if images else self.count
         self._pads = {0, -100} | token_ids(model, "pad_token_id", "eos_token_id")
         self._source_mask = named.get("attention_mask")
         self._target_mask = named.get("decoder_attention_mask")
@@ -202,7 +207,7 @@ class Inputs:
         Where the outputs do not have the inputs' rows, as with a graph or with vectors of ids, each
         row of an output is a sample without a key.
         """
-        outputs = self._outputs(returned)
+        outputs = [{}] if self._is_a_list else self._outputs(returned)
         found = [(name, t) for name, t in tensors_in(returned) if t.dim() and _is_an_output(name)]
         ids = self.source.shape[1] if self.source is not None and not self.is_batched else None
         if outputs[0] and not any(len(t) == ids or (ids and t.dim() > 1) for _, t in found):

@@ -19,21 +19,40 @@ class Times(Record):
     startup_seconds: float
 
 
-def whole_seconds(run: Times | Script, scale: float | None) -> float:
-    """Return the time of the whole job, which has `scale` times the work of a slice."""
-    return run.startup_seconds + (scale or 1.0) * (run.seconds - run.startup_seconds)
+class Scale(Record):
+    """How the whole job exceeds a slice."""
+
+    work: float
+    """How many times as much work it is at least."""
+    startup_seconds: float = 0.0
+    """How much longer the baseline takes to start on the whole input."""
 
 
-def speedup_of(ours: Times | Script, theirs: Times | Script, scale: float | None) -> float:
+def whole_seconds(
+    ours: Times | Script, theirs: Times | Script, scale: Scale
+) -> tuple[float, float]:
+    """Return each side's time for the whole job, from its time on a slice.
+
+    Where the candidate starts later, it may have moved work there, which grows with the input.
+    """
+    before, after = (
+        start + scale.startup_seconds + scale.work * (run.seconds - start)
+        for run in (ours, theirs)
+        for start in [min(run.startup_seconds, ours.startup_seconds)]
+    )
+    return before, after
+
+
+def speedup_of(ours: Times | Script, theirs: Times | Script, scale: Scale | None) -> float:
     """Return the baseline's time for the whole job over the candidate's, start-up included.
 
     The job may be longer than `scale` says. So a slice gets at most its speedup after start-up.
     """
-    whole = whole_seconds(ours, scale) / whole_seconds(theirs, scale)
     if scale is None:
-        return whole
+        return ours.seconds / theirs.seconds
+    before, after = whole_seconds(ours, theirs, scale)
     working = (ours.seconds - ours.startup_seconds) / (theirs.seconds - theirs.startup_seconds)
-    return min(whole, working)
+    return min(before / after, working)
 
 
 class Comparisons(Record):
@@ -81,8 +100,7 @@ class InferenceCase(WholeCase):
     peak_bytes: int = 0
     slice: str = ""
     """The part of the job that ran, in words. Empty for the whole job."""
-    scale: float | None = None
-    """How many times as much work as the slice the whole job is at least."""
+    scale: Scale | None = None
     stops_compiling: bool = False
     splits_a_partial_batch: bool = False
     """Whether the slice is less than one of the job's batches, and the candidate divides it."""

@@ -83,7 +83,10 @@ def _compare_file(
         _add(result, found, f"{name} {key}".rstrip())
     all_three = (ours.text, moved.text, theirs.text)
     if _LOG.search(name):
-        _add(result, texts.compare_logs(all_three, unit, floor)[0], f"in {name},")
+        found, absent = texts.compare_logs(all_three, unit, floor)
+        if absent and name.endswith(".out"):  # a log, or predictions
+            found.doubt = f"the line {absent} is missing"
+        _add(result, found, f"in {name},")
     else:
         _add(result, texts.compare_files(all_three, unit, floor), f"in {name},")
     if ours.is_truncated:

@@ -38,6 +38,8 @@ _PROGRESS = re.compile(
     r"(?i)(step|iter(ation)?|chunk|process(ed|ing)|progress|done|finished|coded|embedded)\W*\0"
     r"|\0( \w+)? (done|processed|finished)|\0 ?(/|of) ?\0|\0%"
 )
+_COUNTER = re.compile(r"\b[01] ?(?:/|of) ?(\d+)")
+_MOST_SORTS_OF_PROGRESS = 3
 _MOST_COLUMNS = 16
 _GROSS = 0.25
 _RARE = 0.01
@@ -220,6 +222,31 @@ def compare_files(texts: tuple[str, str, str], unit: float, floor: float) -> Com
     return _compare_lines(ours, moved, theirs, unit, floor)
 
 
+def _may_be_progress(pattern: str) -> bool:
+    is_timed = bool(_columns([_Line("", pattern, [])])[1].any())
+    return "\0" in pattern and (is_timed or bool(_PROGRESS.search(pattern)))
+
+
+def _changed_progress(ours: list[_Line], theirs: list[_Line], known: Counter[str]) -> set[str]:
+    """Return the patterns that report progress, where the candidate takes other steps."""
+    own, other = (Counter(line.pattern for line in side) for side in (ours, theirs))
+    patterns = set(filter(_may_be_progress, own))
+    added = set(filter(_may_be_progress, other.keys() - known.keys()))
+    # A result may come with a counter or a time. Its lines then change words, not their number.
+    are_as_many = sum(own[p] for p in patterns) == sum(other[p] for p in patterns | added)
+    replaced = min(len(added), len(patterns - other.keys()))
+    are_results = (len(patterns) > 1 and are_as_many) or replaced > _MOST_SORTS_OF_PROGRESS
+    first, other_first = ({line.pattern: line.text for line in s[::-1]} for s in (ours, theirs))
+
+    def has_changed(pattern: str) -> bool:
+        if known[pattern] != other[pattern]:
+            return not are_results
+        totals = [_COUNTER.findall(side[pattern]) for side in (first, other_first)]
+        return all(totals) and totals[0] != totals[1]
+
+    return set(filter(has_changed, patterns))
+
+
 def compare_logs(
     texts: tuple[str, str, str], unit: float, floor: float, lines_at_start: int = 0
 ) -> tuple[Comparison, str]:
@@ -231,17 +258,8 @@ def compare_logs(
     ours, moved, theirs = (_lines(text, is_a_log=True) for text in texts)
     own, steady, other = (Counter(line.pattern for line in side) for side in (ours, moved, theirs))
     later = {line.pattern for line in _lines(texts[0].split("\n", lines_at_start)[-1], True)}
-
-    def is_progress(pattern: str) -> bool:
-        is_timed = bool(_columns([_Line("", pattern, [])])[1].any())
-        return "\0" in pattern and (is_timed or bool(_PROGRESS.search(pattern)))
-
-    kept = {
-        pattern
-        for pattern in later
-        if own[pattern] == steady[pattern]
-        and (own[pattern] == other[pattern] or not is_progress(pattern))
-    }
+    progress = _changed_progress([line for line in ours if line.pattern in later], theirs, own)
+    kept = {pattern for pattern in later - progress if own[pattern] == steady[pattern]}
     absent = next((line for line in ours if line.pattern in kept and not other[line.pattern]), None)
     ours, moved, theirs = (
         [line for line in side if line.pattern in kept and other[line.pattern]]

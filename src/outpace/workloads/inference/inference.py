@@ -254,14 +254,12 @@ def _measured(case: InferenceCase, pairs: list[_Pair]) -> Measurement:
         ("After start-up", *durations(before - starts[0], after - starts[1])),
         ("Peak memory", size(peaks[0]), size(peaks[1])),
     ]
-    unit = "a slice of the job, with its start-up," if case.slice else "the whole script"
-    if case.scale and case.scale > 1:
-        whole = "the first part of the job" if case.was_stopped else "the whole job"
-        unit = f"{whole}, as estimated from a slice,"
-        before, after = (
-            statistics.geometric_mean(whole_seconds(run, case.scale) for run in side)
-            for side in (ours, theirs)
-        )
+    unit = "the whole script"
+    if scale := case.scale:
+        whole = "its first part" if case.was_stopped else "all of its input"
+        unit = f"by an estimate from a slice, the job on {whole}"
+        estimates = [whole_seconds(pair.baseline, pair.candidate, scale) for pair in pairs]
+        before, after = map(statistics.geometric_mean, zip(*estimates, strict=True))
         rows[0] = ("Run on the slice", *rows[0][1:])
-        rows.insert(0, (f"{whole.capitalize()}, estimated", *durations(before, after)))
+        rows.insert(0, (f"Estimate for {whole}", *durations(before, after)))
     return Measurement.of_other_work(unit, case.speedups, (before, after), peaks, rows)

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from outpace.units import count
+from outpace.verify.inference.case import Scale
 from outpace.verify.inference.evidence import Generation, Script
 
 
@@ -28,13 +29,15 @@ class Slice(BaseModel):
     """The number of calls that the whole job was seen to make at least."""
     larger_batch: int = 0
     """The whole job's batch size, if the slice has fewer samples."""
+    saved_startup_seconds: float = 0.0
+    """How much sooner the baseline starts on the slice than on its whole input."""
 
     @property
-    def scale(self) -> float | None:
-        """How many times as much work the whole job is at least, or None for the whole job."""
+    def scale(self) -> Scale | None:
         if self.records:
-            return self.all_records / self.records
-        return max(1.0, self.known_calls / self.calls) if self.calls else None
+            work = self.all_records / self.records
+            return Scale(work=work, startup_seconds=self.saved_startup_seconds)
+        return Scale(work=max(1.0, self.known_calls / self.calls)) if self.calls else None
 
     @property
     def described(self) -> str:

@@ -7,6 +7,7 @@ be as old as Python 3.9. It imports nothing of Outpace.
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 import importlib
 import json
@@ -21,6 +22,7 @@ _PROJECTIONS = 8
 _WIDTH = 1021
 _MOST_PARTS = 4096
 _DEEPEST = 16
+_FEW_ITEMS = 16
 
 
 def _load(path: str) -> Any:
@@ -42,11 +44,16 @@ def _load(path: str) -> Any:
     return library("torch").load(path, map_location="cpu", weights_only=False)
 
 
-def _fingerprints(array: Any) -> str:
-    """Return the norm and projections of each row, or of each block of rows."""
+@functools.cache
+def _patterns() -> tuple[Any, Any]:
     generator = np.random.RandomState(0)
     mixing = generator.standard_normal((_WIDTH, _PROJECTIONS)) / _PROJECTIONS**0.5
-    signs = generator.randint(2, size=4093) * 2.0 - 1
+    return mixing, generator.randint(2, size=4093) * 2.0 - 1
+
+
+def _fingerprints(array: Any) -> str:
+    """Return the norm and projections of each row, or of each block of rows."""
+    mixing, signs = _patterns()
     found = []
     for block in np.array_split(array, min(len(array), _MOST_PARTS)):
         values = np.nan_to_num(block.astype(np.float64).ravel(), nan=1e9, posinf=0, neginf=0)
@@ -56,7 +63,15 @@ def _fingerprints(array: Any) -> str:
     return base64.b64encode(np.array(found, dtype="<f8").tobytes()).decode()
 
 
-def _walk(thing: Any, name: str, arrays: dict[str, Any], lines: list[str], depth: int = 0) -> None:
+def _walk(
+    thing: Any,
+    name: str,
+    arrays: dict[str, Any],
+    lines: list[str],
+    depth: int = 0,
+    is_a_row: bool = False,
+) -> None:
+    """`is_a_row` says that the thing is in one of many items, such as a vector for each text."""
     dtype = ""
     if hasattr(thing, "state_dict"):
         thing = thing.state_dict()
@@ -71,7 +86,9 @@ def _walk(thing: Any, name: str, arrays: dict[str, Any], lines: list[str], depth
     if isinstance(thing, np.ndarray) and thing.dtype.kind in "fiub":
         arrays[name] = {"shape": list(thing.shape), "dtype": dtype or thing.dtype.name}
         if thing.dtype.kind == "f" and thing.size:
-            arrays[name]["values"] = _fingerprints(np.atleast_1d(thing))
+            arrays[name]["values"] = _fingerprints(
+                thing[None] if is_a_row else np.atleast_1d(thing)
+            )
         else:
             arrays[name]["digest"] = hashlib.sha256(thing.tobytes()).hexdigest()
         return
@@ -79,9 +96,16 @@ def _walk(thing: Any, name: str, arrays: dict[str, Any], lines: list[str], depth
         thing = thing.tolist()
     if depth < _DEEPEST and isinstance(thing, (Mapping, list, tuple)):
         for key, part in thing.items() if isinstance(thing, Mapping) else enumerate(thing):
-            _walk(part, f"{name}[{key!r}]", arrays, lines, depth + 1)
+            _walk(
+                part,
+                f"{name}[{key!r}]",
+                arrays,
+                lines,
+                depth + 1,
+                is_a_row or len(thing) > _FEW_ITEMS,
+            )
     elif " object at 0x" in repr(thing) and depth < _DEEPEST:
-        _walk(vars(thing), name, arrays, lines, depth + 1)
+        _walk(vars(thing), name, arrays, lines, depth + 1, is_a_row)
     else:
         lines.append(f"{name} = {thing}")
 

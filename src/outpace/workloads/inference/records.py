@@ -4,9 +4,9 @@ import csv
 import itertools
 import re
 from pathlib import Path
+from typing import Any
 
 from outpace.probe.inference.picking import pick
-from outpace.workloads.inference.plan import Slice
 
 _NOT_DATA = re.compile(
     r"(?i)^/(proc|sys|dev|etc|usr)/|-packages/|/huggingface/hub/|\.(py|pyc|json|ya?ml|toml|ini|cfg)$"
@@ -46,20 +46,20 @@ def data_files(opened: list[str]) -> tuple[list[str], int]:
     return [name for name, n in counts.items() if n == most], most
 
 
-def write_slices(part: Slice, folder: Path) -> dict[str, str]:
-    """Write the same records of each file, and return the new files' paths.
+def write_slices(part: dict[str, Any], folder: Path) -> dict[str, str]:
+    """Write the same records of each file, and return the new files' paths. `part` is a `Slice`.
 
     A table's first row, which may be a header, comes with them.
     """
-    if not part.files:
+    if not part["files"]:
         return {}
-    contents = [_records(Path(name)) for name in part.files]
-    header = int(any(name.lower().endswith((".csv", ".tsv")) for name in part.files))
+    contents = [_records(Path(name)) for name in part["files"]]
+    header = int(any(name.lower().endswith((".csv", ".tsv")) for name in part["files"]))
     lengths = [list(map(len, own[header:])) for own in contents]
-    picked = pick(lengths, part.records, part.how, part.block)
+    picked = pick(lengths, part["records"], part["how"], part["block"])
     rows = [*range(header), *(header + row for row in picked)]
     replaced = {}
-    for number, (name, own) in enumerate(zip(part.files, contents, strict=True)):
+    for number, (name, own) in enumerate(zip(part["files"], contents, strict=True)):
         target = folder / f"outpace-slice-{number}{Path(name).suffix}"
         target.write_bytes("".join(own[row] for row in rows).encode("latin-1"))
         replaced[name] = str(target)

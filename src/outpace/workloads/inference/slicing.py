@@ -80,6 +80,7 @@ class _Fitter:
                 growth = self.seconds / script.working_seconds if part.records else 0.0
             else:
                 growth /= _LEEWAY
+        part.saved_startup_seconds = max(0.0, whole.startup_seconds - script.startup_seconds)
         if part.records and script.rows < self._batch:
             part.larger_batch = self._batch
         return None if self._is_too_padded(part, script) else (part, script)

@@ -18,7 +18,6 @@ from outpace.probe.inference import log
 from outpace.probe.programs import service
 from outpace.workloads import supervising
 from outpace.workloads.inference import records, written
-from outpace.workloads.inference.plan import Slice
 
 RESULT = "outpace-result.json"
 _PRINTED = "outpace-printed"
@@ -42,7 +41,7 @@ class Supervisor:
 
     def run(self, plan: dict[str, Any]) -> dict[str, Any]:
         """Run the job, and say how far it came."""
-        plan["replaced_files"] = records.write_slices(Slice(**plan["slice"]), self._folder)
+        plan["replaced_files"] = records.write_slices(plan["slice"], self._folder)
         (self._folder / log.PLAN).write_text(json.dumps(plan))
         (self._folder / log.LOGS).mkdir()
         started = time.monotonic()

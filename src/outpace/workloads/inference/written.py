@@ -11,7 +11,7 @@ from outpace.text import decoded
 
 _MOST_TEXT_BYTES = 32 << 20
 _NO_RESULT = re.compile(
-    r"(^|/)(__pycache__|\.?cache|\.git|\.outpace|\.locks|\.config|wandb|mlruns)/"
+    r"(^|/)(__pycache__|\.cache|\.git|\.outpace|\.locks|\.config|wandb|mlruns)/"
     r"|(^|/)(models|datasets)--|\.(pyc|lock)$|tfevents|training_args\.bin$"
 )
 

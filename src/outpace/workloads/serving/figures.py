@@ -54,6 +54,14 @@ def add_to(diagnosis: Diagnosis, wanted: Serving, timed: Load, audit: Load) -> N
     diagnosis.facts[:0] = [(goals.title(goal), shown(goal, figures[goal])) for goal in figures]
     diagnosis.limit_use, nearest = nearest_limit(wanted, figures)
     diagnosis.fewest_pairs = fewest_pairs(wanted, len(audit.answers))
+    for goal in wanted.limits:
+        needed = limits.runs_needed(goal, limits.independent_requests(goal, timed, audit))
+        diagnosis.fewest_pairs = max(diagnosis.fewest_pairs, needed or 0)
+        if needed is None:
+            diagnosis.notes.append(
+                f"The baseline's slow requests come in bursts, so there may be too few to bound "
+                f"{goal}. Give more requests, or limit a lower percentile."
+            )
     if wanted.limits:
         runs = count(diagnosis.fewest_pairs, "fresh pair")
         diagnosis.facts.append(("Limits", f"their intervals take {runs} or more"))

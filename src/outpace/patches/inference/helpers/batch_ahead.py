@@ -18,7 +18,15 @@ def batch_ahead(items: Any, calls_for: Any, model: Any, method: str, run_togethe
     run = getattr(model, method)
     own = vars(model).get(method)
     names = list(inspect.signature(getattr(type(model), method)).parameters)[1:]
-    items, ahead = itertools.tee(items)
+    errors: list[Exception] = []
+
+    def until_an_error(source: Any) -> Any:
+        try:
+            yield from itertools.chain(source)  # a `break` must not close the source
+        except Exception as error:  # the loop gets it in its turn
+            errors.append(error)
+
+    items, ahead = itertools.tee(until_an_error(items))
     ready: list[Any] = []
     window = 32 if method == "generate" else 8
     is_looking_ahead = False
@@ -27,8 +35,8 @@ def batch_ahead(items: Any, calls_for: Any, model: Any, method: str, run_togethe
         """Carries a call's arguments out of the code that made it."""
 
     def upcoming_calls() -> Any:
-        with contextlib.suppress(Exception):  # the loop itself will raise it, in its turn
-            for item in ahead:
+        for item in ahead:
+            with contextlib.suppress(Exception):  # the loop itself will raise it, in its turn
                 for call in calls_for(item):
                     try:
                         call()
@@ -55,19 +63,24 @@ def batch_ahead(items: Any, calls_for: Any, model: Any, method: str, run_togethe
             with contextlib.redirect_stdout(io.StringIO()):
                 calls = list(itertools.islice(upcoming, window))
             is_looking_ahead = False
-            with torch.no_grad():
-                ready.extend(zip(calls, run_together(model, run, calls)))
+            try:
+                with torch.no_grad():
+                    ready.extend(zip(calls, run_together(model, run, calls)))
+            except Exception:  # each runs alone, so that only the call at fault fails
+                ready.extend((each, None) for each in calls)
             # Hold about 256 MiB of inputs and results.
             window = max(2, min(4 * window + 24, 256, len(ready) * 2**28 // (size_of(ready) + 1)))
         for place, (foreseen, result) in enumerate(ready):
             if foreseen.keys() == call.keys() and all(is_same(call[n], foreseen[n]) for n in call):
                 del ready[: place + 1]
-                return result
+                return run(*args, **kwargs) if result is None else result
         return run(*args, **kwargs)
 
     upcoming = upcoming_calls()
     setattr(model, method, answer)
     try:
         yield from items
+        if errors:
+            raise errors[0]
     finally:
         delattr(model, method) if own is None else setattr(model, method, own)
