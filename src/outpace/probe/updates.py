@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import time
-import traceback
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import channel, device, locations, patching
+from . import channel, device, faults, locations, patching
 from .auditing.audit import Auditor
 from .by_hand import ByHand
 from .confining import memory_limit
@@ -46,6 +45,7 @@ class Tracker:
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
+        self._guarded = functools.partial(faults.guarded, config)
         self._auditor = Auditor(config) if config["audit"] else None
         self._profiler: Any = None
         self._sampler = Sampler()
@@ -100,22 +100,6 @@ class Tracker:
         self._device = next((each for each in found if each.type != "cpu"), torch.device("cpu"))
         for torch_device in device.with_the_others(self._device):
             memory_limit.on_device(torch_device, self._config["device_limit_bytes"])
-
-    def _guarded(self, hook: Callable[..., Any]) -> Any:
-        """Wrap a hook so that its errors are reported as the probe's faults, not the job's."""
-
-        @locations.mark_hook
-        def call(*args: Any) -> Any:
-            try:
-                return hook(*args)
-            except Exception as error:
-                # These are the job's: a CUDA error surfaces at any later wait for the device.
-                if "memory" in str(error).lower() or "CUDA error" in str(error):
-                    raise
-                channel.note(self._config, "fault", traceback.format_exc(limit=-2))
-                os._exit(1)
-
-        return call
 
     def _step_by_hand(self, stand_in: Any) -> None:
         self._before_step(stand_in, (), {})

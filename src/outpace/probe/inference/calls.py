@@ -7,7 +7,6 @@ import functools
 import os
 import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import channel, device, imports, patching
+from .. import device, faults, imports, patching
 from ..settings import options, sources
 from . import log, sequences, weights
 from .auditing import Auditor
@@ -40,6 +39,7 @@ class Watcher:
         clock: Callable[[], float],
     ) -> None:
         self._config = config
+        self._guarded = functools.partial(faults.guarded, config)
         self._plan = plan
         self._reading = reading
         self._clock = clock
@@ -114,20 +114,6 @@ class Watcher:
         else:
             self._write(calls=1)
         return returned
-
-    def _guarded(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap a hook so that its errors are reported as the probe's faults, not the job's."""
-
-        def call(*args: Any) -> Any:
-            try:
-                return hook(*args)
-            except Exception as error:
-                if "memory" in str(error).lower() or "CUDA error" in str(error):
-                    raise
-                channel.note(self._config, "fault", traceback.format_exc(limit=-2))
-                os._exit(1)
-
-        return call
 
     def _begin(self, model: Any) -> None:
         self._first_call_at = self._clock()
