@@ -7,20 +7,14 @@ The jobs are listed in inference_jobs.py. docs/inference-benchmarks.md says how 
 
 import argparse
 import dataclasses
-import json
 import shutil
 import signal
-import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
 import outside
 from inference_jobs import JOBS
 from outside_jobs import Job
-
-VOCABULARY_CACHE = "tiktoken-cache"
 
 
 def set_old_state_aside(job: Job, checkouts: Path, kept: Path) -> None:
@@ -43,55 +37,10 @@ def run(jobs: list[Job], checkouts: Path, budget: str, results: Path) -> dict[Jo
     for job in jobs:
         kept = results / job.name
         (kept / "result.json").unlink(missing_ok=True)
-        found[job] = measure(job, checkouts, budget, kept)
+        found[job] = outside.measure(job, checkouts, ["--time", budget], kept, retimes=False)
         outside.keep(found[job], kept / "result.json")
         print(outside.row(job, found[job]), file=sys.stderr, flush=True)
     return found
-
-
-def variables_of(job: Job, checkouts: Path) -> dict[str, str]:
-    variables = outside.variables_of(job, checkouts)
-    if (checkouts / VOCABULARY_CACHE).is_dir():
-        variables["TIKTOKEN_CACHE_DIR"] = str(checkouts / VOCABULARY_CACHE)
-    return variables
-
-
-def measure(job: Job, checkouts: Path, budget: str, kept: Path) -> outside.Result:
-    """Run Outpace on the job with an empty experience bank and an empty compile cache.
-
-    The folder `kept` gets Outpace's progress, its journal and its reports.
-    """
-    folder = outside.checkout_of(job, checkouts) / job.folder
-    words = [sys.executable, "-m", "outpace", "optimize", "--json", "--time", budget, "--"]
-    variables = variables_of(job, checkouts)
-    shutil.rmtree(kept / "state", ignore_errors=True)
-    kept.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, (kept / "progress.txt").open("w") as progress:
-        variables["OUTPACE_HOME"] = scratch
-        variables["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"
-        started = time.monotonic()
-        process = subprocess.Popen(
-            [*words, job.command],
-            cwd=folder,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=progress,
-        )
-        try:
-            output, _ = process.communicate()
-            seconds = time.monotonic() - started
-        finally:
-            process.terminate()
-            process.wait()
-            if (folder / outside.STATE).exists():
-                shutil.move(folder / outside.STATE, kept / "state")
-    if process.returncode < 0 or process.returncode > 128:  # ended by a signal
-        raise KeyboardInterrupt
-    outside.require_unmodified(job, checkouts)
-    cause = f"Outpace crashed, with exit code {process.returncode}."
-    found = json.loads(output) if output else {"result": "failed", "error": {"cause": cause}}
-    return {**found, "seconds": seconds, "budget": f"--time {budget}"}
 
 
 def main() -> None:

@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 
 import outside
-from inference import variables_of
 from inference_jobs import JOBS
 from outside_jobs import Job
 
@@ -28,7 +27,7 @@ def seconds_of(job: Job, checkouts: Path, command: str, patch: str = "") -> floa
         folder = copy / job.folder
         if patch:
             subprocess.run(["git", "apply"], input=patch, text=True, cwd=folder, check=True)
-        variables = variables_of(job, checkouts)
+        variables = outside.variables_of(job, checkouts)
         started = time.monotonic()
         subprocess.run(
             command, shell=True, cwd=folder, env=variables, capture_output=True, check=True

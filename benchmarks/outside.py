@@ -66,8 +66,10 @@ def require_ready(job: Job, checkouts: Path) -> None:
 def variables_of(job: Job, checkouts: Path) -> dict[str, str]:
     """Return this process's environment variables, with the job's virtual environment active."""
     environment = checkouts / job.environment
+    vocabularies = checkouts / "tiktoken-cache"
     return {
         **os.environ,
+        **({"TIKTOKEN_CACHE_DIR": str(vocabularies)} if vocabularies.is_dir() else {}),
         "PATH": f"{environment / 'bin'}{os.pathsep}{os.environ['PATH']}",
         "VIRTUAL_ENV": str(environment),
     }
@@ -98,6 +100,7 @@ def measure(
     kept: Path,
     verb: str = "optimize",
     rivals: bool = False,
+    retimes: bool = True,
 ) -> Result:
     """Run Outpace on the job with an empty experience bank and an empty compile cache.
 
@@ -126,7 +129,7 @@ def measure(
             output, _ = process.communicate()
             seconds = time.monotonic() - started
             found = json.loads(output) if output else {}
-            if verb == "optimize" and found and has_verdict(found):
+            if retimes and verb == "optimize" and found and has_verdict(found):
                 found |= retime(folder, variables, kept, rivals)
         finally:
             process.terminate()
